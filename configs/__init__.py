@@ -1,0 +1,1 @@
+"""Typed settings for every command, composed by Hydra. Nothing here imports torch."""

@@ -1,0 +1,43 @@
+"""Checks and parsers that the settings share."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable
+
+from fieldcut import FieldcutError
+
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+
+
+def require(holds: bool, key: str, value: object, expected: str) -> None:
+    if not holds:
+        raise FieldcutError(f"{key}={value} is not valid: it must be {expected}.")
+
+
+def require_choice(key: str, value: str | None, choices: Collection[str]) -> None:
+    require(value is None or value in choices, key, value, f"one of {', '.join(choices)}")
+
+
+def require_positive(prefix: str, settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        require(value is None or value > 0, f"{prefix}{name}", value, "above 0")
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or else the first few."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    if close := difflib.get_close_matches(name.lower(), by_lower, n=1):
+        return f"Did you mean '{by_lower[close[0]]}'?"
+    shown = list(by_lower.values())
+    return f"There are: {', '.join(shown[:12])}{', ...' if len(shown) > 12 else '.'}"
+
+
+def parse_bytes(key: str, text: str, whole: int) -> float:
+    """Read a size such as `2GiB`, or a share of `whole` such as `25%`."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z]*|%)", text.strip().lower())
+    units = {**_UNITS, "%": whole / 100}
+    if not match or match[2] not in units or float(match[1]) <= 0:
+        raise FieldcutError(f"{key}={text} is not valid: it must be a size such as 2GiB or a share such as 25%.")
+    return float(match[1]) * units[match[2]]

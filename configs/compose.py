@@ -1,0 +1,167 @@
+"""Turn command-line overrides into a job's typed settings."""
+
+import dataclasses
+import re
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from fieldcut import FieldcutError
+from fieldcut.configs.checks import suggest
+from fieldcut.configs.data_settings import DataSettings, FieldSettings
+from fieldcut.configs.jobs import JOBS, Job
+from fieldcut.configs.model_settings import MODEL_SETTINGS
+from fieldcut.configs.selection_settings import SELECTION_SETTINGS
+
+T = TypeVar("T")
+_GROUPS = ("data", "model", "selection")
+_FIELDS, _PRICES = "data.fields", "budget.prices"
+
+
+def compose_job(command: str, overrides: Sequence[str], inherited: Mapping[str, Any] | None = None) -> Job:
+    """Raises FieldcutError, naming the key, for anything that is unknown, missing or out of range.
+
+    `inherited` settings, from an earlier run, stand between the defaults and the overrides.
+    """
+    pairs = [_split(override) for override in overrides]
+    chosen = {key: value for key, value in pairs if key in _GROUPS}
+    inherited = {key: value for key, value in (inherited or {}).items() if key not in chosen}
+    chosen |= {group: inherited[group]["name"] for group in ("model", "selection") if group in inherited}
+    _register()
+    try:
+        with initialize_config_module("fieldcut.configs", version_base="1.3"):
+            config = compose(command, [f"{group}={name}" for group, name in chosen.items()])
+        OmegaConf.set_struct(config, False)
+        config.merge_with(_literal(inherited))
+        known = dict(_leaves(config))
+        for key, value in pairs:
+            if key not in _GROUPS:
+                _set(config, key, value, known, command)
+        return typing.cast(Job, OmegaConf.to_object(config))
+    except MissingMandatoryValue as error:
+        raise FieldcutError(f"fieldcut {command} needs {error.full_key}=...") from None
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).partition("/")
+        raise FieldcutError(f"{group}={name} is not known. {suggest(name, error.options or [])}") from None
+    except OverrideParseException as error:
+        raise FieldcutError(f"Cannot read '{error.override}'. Write a list as \"key=[1,2]\".") from None
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = error.__cause__ or error
+        where = getattr(cause, "full_key", None)
+        raise FieldcutError(f"{where or str(error).splitlines()[0]}: {str(cause).splitlines()[0]}") from None
+
+
+def as_plain(settings: Any) -> dict[str, Any]:
+    """Settings as plain data."""
+    return {key: value for key, value in dataclasses.asdict(settings).items() if key != "defaults"}
+
+
+def from_plain(kind: type[T], plain: Mapping[str, Any]) -> T:
+    return typing.cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), plain)))
+
+
+def _register() -> None:
+    store = ConfigStore.instance()
+    for command, job in JOBS.items():
+        store.store(command, job)
+    store.store("any", DataSettings, group="data")
+    for group, choices in (("model", MODEL_SETTINGS), ("selection", SELECTION_SETTINGS)):
+        for settings in choices:
+            store.store(settings.name, settings, group=group)
+
+
+def _split(override: str) -> tuple[str, str]:
+    key, equals, value = override.partition("=")
+    if not equals:
+        raise FieldcutError(f"Cannot read '{override}'. Settings are written key=value, with no spaces around '='.")
+    return key.lstrip("+"), value
+
+
+def _leaves(config: DictConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every key with its declared type."""
+    for name, hint in typing.get_type_hints(OmegaConf.get_type(config)).items():
+        if dataclasses.is_dataclass(hint):
+            yield from _leaves(config[name], f"{prefix}{name}.")
+        elif name != "defaults":
+            yield f"{prefix}{name}", hint
+
+
+def _is_entry(key: str) -> bool:
+    return key.startswith((f"{_FIELDS}.", f"{_PRICES}."))
+
+
+def _holds_text(hint: Any) -> bool:
+    return hint is str or any(_holds_text(inner) for inner in typing.get_args(hint))
+
+
+def _set(config: DictConfig, key: str, value: str, known: Mapping[str, Any], command: str) -> None:
+    if key not in known and not (_is_entry(key) and ".".join(key.split(".")[:2]) in known):
+        raise FieldcutError(f"'{key}' is not a key of fieldcut {command}. {suggest(key, known)}")
+    if _is_entry(key) or _holds_text(known[key]):
+        # Hydra's grammar would reject or rewrite paths and column names.
+        _set_text(config, key, value, known.get(key))
+        return
+    override = OverridesParser.create().parse_override(f"{key}={value}")
+    if override.is_sweep_override():
+        raise FieldcutError(f"Cannot read '{key}={value}'. Give one value, or a list as \"{key}=[{value}]\".")
+    OmegaConf.update(config, key, override.value())
+
+
+def _set_text(config: DictConfig, key: str, value: str, hint: Any) -> None:
+    if key.startswith(f"{_FIELDS}."):
+        name, _, option = key.removeprefix(f"{_FIELDS}.").rpartition(".")
+        options = [option.name for option in dataclasses.fields(FieldSettings)]
+        if not name or option not in options:
+            raise FieldcutError(f"'{key}' is not a key: write {_FIELDS}.NAME.OPTION. {suggest(option, options)}")
+        config.data.fields.merge_with({name: {option: _scalar(value)}})
+    elif key.startswith(f"{_PRICES}."):
+        config.budget.prices[key.removeprefix(f"{_PRICES}.")] = value
+    elif typing.get_origin(hint) is dict:
+        entries = _parse_yaml(key, value if value.startswith("{") else _read_file(key, value))
+        if not isinstance(entries, dict):
+            raise FieldcutError(f"{key}={value} must hold a YAML mapping with one entry per field.")
+        # A run's fields.yaml holds its entries under this name.
+        entries = entries.get("fields", entries) if "format_version" in entries else entries
+        OmegaConf.select(config, key).merge_with(entries)
+    elif typing.get_origin(hint) is list:
+        OmegaConf.update(config, key, _parse_yaml(key, value) if value.startswith("[") else value.split(","))
+    else:
+        OmegaConf.update(config, key, _scalar(value))
+
+
+def _scalar(value: str) -> str | None:
+    if value == "null":
+        return None
+    # Quotes that a Hydra user adds from habit are not part of the value.
+    return _literal(re.sub(r"""^(['"])(.*)\1$""", r"\2", value))
+
+
+def _literal(value: Any) -> Any:
+    """Keep OmegaConf from reading ${...} in users' text as an interpolation."""
+    if isinstance(value, Mapping):
+        return {key: _literal(inner) for key, inner in value.items()}
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def _parse_yaml(key: str, text: str) -> Any:
+    try:
+        # This loader keeps every scalar as text, so that a column named 01 or no survives.
+        return yaml.load(text, Loader=yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise FieldcutError(f"{key} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _read_file(key: str, path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise FieldcutError(f"{key}={path} must be a YAML file in UTF-8: {error}") from None

@@ -1,0 +1,153 @@
+"""The root settings of each command."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import MISSING
+
+from fieldcut.configs.checks import parse_bytes, require, require_choice, require_positive
+from fieldcut.configs.data_settings import DataSettings
+from fieldcut.configs.model_settings import ModelSettings
+from fieldcut.configs.selection_settings import SelectionSettings
+
+# Keys that say where and how a job runs, not what it computes.
+PLACEMENT_KEYS = ("out", "workers", "device", "cache", "dry_run")
+# A scheduler sets this to its process id, to have the launcher stop when the scheduler is killed.
+PARENT_VARIABLE = "FIELDCUT_PARENT_PID"
+
+
+@dataclass
+class TrainSettings:
+    epochs: int = 20
+    patience: int = 2
+    batch_size: int | None = None
+    learning_rate: float = 0.002
+    weight_decay: float = 0.2
+    table_learning_rate: float = 0.8
+    table_damping: float = 0.8
+    rare_id_dropout: float = 4.0
+    averaging: float = 0.25
+    validation_rows: int = 200_000
+    precision: str = "auto"
+    tensorboard: bool = True
+
+    def __post_init__(self) -> None:
+        require_positive("train.", self, "epochs", "patience", "batch_size", "validation_rows")
+        require_positive("train.", self, "learning_rate", "table_learning_rate", "table_damping")
+        for key in ("weight_decay", "rare_id_dropout", "averaging"):
+            require(getattr(self, key) >= 0, f"train.{key}", getattr(self, key), "0 or more")
+        require_choice("train.precision", self.precision, ("auto", "fp32", "bf16"))
+
+
+@dataclass
+class ToleranceSettings:
+    tolerance: float = 0.001
+    metric: str = "auc"
+    calibration_tolerance: float = 0.01
+
+    def __post_init__(self) -> None:
+        require_positive("budget.", self, "tolerance", "calibration_tolerance")
+        require_choice("budget.metric", self.metric, ("auc", "ne"))
+
+
+@dataclass
+class BudgetSettings(ToleranceSettings):
+    fields: int | None = None
+    memory: str | None = None
+    lookups: float | None = None
+    price: float | None = None
+    prices: dict[str, float] = field(default_factory=dict)
+    default_price: float | None = None
+    keep: list[str] = field(default_factory=list)
+    ban: list[str] = field(default_factory=list)
+    allow: list[str] = field(default_factory=list)
+    groups: list[list[str]] = field(default_factory=list)
+    shrink: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive("budget.", self, "fields", "lookups", "price")
+        if self.memory is not None:
+            parse_bytes("budget.memory", self.memory, whole=1)
+        for name, price in self.prices.items():
+            require(price >= 0, f"budget.prices.{name}", price, "0 or more")
+        require((self.default_price or 0) >= 0, "budget.default_price", self.default_price, "0 or more")
+
+
+@dataclass
+class VerdictSettings:
+    seeds: int = 3
+
+    def __post_init__(self) -> None:
+        require(self.seeds >= 0, "verdict.seeds", self.seeds, "0 or more")
+
+
+@dataclass
+class Job:
+    workers: int | None = None
+    device: str = "auto"
+    cache: str | None = None
+
+    def __post_init__(self) -> None:
+        require_positive("", self, "workers")
+        require_choice("device", self.device, ("auto", "cpu", "cuda"))
+
+
+@dataclass
+class PrepareJob(Job):
+    defaults: list[Any] = field(default_factory=lambda: ["_self_", {"data": "any"}])
+    data: DataSettings = field(default_factory=DataSettings)
+    tables: str | None = None
+    out: str | None = None
+
+
+@dataclass
+class TrainJob(PrepareJob):
+    defaults: list[Any] = field(default_factory=lambda: ["_self_", {"data": "any"}, {"model": "mlp"}])
+    model: ModelSettings = MISSING
+    train: TrainSettings = field(default_factory=TrainSettings)
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 4294967295")
+
+
+@dataclass
+class SelectJob(TrainJob):
+    defaults: list[Any] = field(
+        default_factory=lambda: ["_self_", {"data": "any"}, {"model": "mlp"}, {"selection": "elimination"}]
+    )
+    selection: SelectionSettings = MISSING
+    budget: BudgetSettings = field(default_factory=BudgetSettings)
+    verdict: VerdictSettings = field(default_factory=VerdictSettings)
+    from_run: str | None = None
+    dry_run: bool = False
+
+
+@dataclass
+class PredictJob(Job):
+    model_dir: str = MISSING
+    input: str = MISSING
+    output: str = MISSING
+    keep: list[str] = field(default_factory=list)
+
+
+@dataclass
+class VerifyJob(Job):
+    full: list[str] = MISSING
+    pruned: list[str] = MISSING
+    score: str = "score"
+    key: str | None = None
+    data: DataSettings = field(default_factory=DataSettings)
+    budget: ToleranceSettings = field(default_factory=ToleranceSettings)
+    out: str | None = None
+
+
+JOBS: dict[str, type[Job]] = {
+    "select": SelectJob,
+    "train": TrainJob,
+    "predict": PredictJob,
+    "prepare": PrepareJob,
+    "verify": VerifyJob,
+}
