@@ -1,0 +1,1 @@
+"""Gates, selectors, budgets, pruned table configs and the verdict. Usable in any training loop."""

@@ -1,0 +1,86 @@
+"""Limits on what the pruned model may cost, and rules about which fields may go."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from fieldcut import FieldcutError
+from fieldcut.selection.costs import Costs, Ledger, Move
+from fieldcut.selection.tables import Cut
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`limits` maps some of fields, memory (bytes), lookups and price to the most that is allowed.
+
+    `shrinkable` maps each table that may lose rows to the row that stands in for the ids that it loses.
+    Its later rows must be ordered from common to rare.
+    """
+
+    limits: Mapping[str, float] = field(default_factory=dict)
+    keep: Sequence[str] = ()
+    groups: Sequence[Sequence[str]] = ()
+    shrinkable: Mapping[str, int] = field(default_factory=dict)
+
+    def fits(self, totals: Mapping[str, float]) -> bool:
+        return all(totals[dimension] <= limit for dimension, limit in self.limits.items())
+
+    def units(self, fields: Sequence[str]) -> list[tuple[str, ...]]:
+        """The fields, in the sets that stay or go together. Groups that overlap are one set."""
+        sets = DisjointSet(fields)
+        for group in self.groups:
+            for name in group:
+                sets.merge(group[0], name)
+        units: dict[str, list[str]] = {}
+        for name in fields:
+            units.setdefault(sets[name], []).append(name)
+        return [tuple(unit) for unit in units.values()]
+
+    def droppable(self, fields: Sequence[str]) -> list[tuple[str, ...]]:
+        keep = set(self.keep)
+        return [unit for unit in self.units(fields) if keep.isdisjoint(unit)]
+
+    def rates(self, costs: Costs) -> dict[str, float]:
+        """How to add up the dimensions into the one cost that a search lowers, with the full model at 1."""
+        full = costs.of()
+        binding = [dimension for dimension, limit in self.limits.items() if limit < full[dimension]]
+        dimensions = binding or (["price"] if full["price"] else ["fields", "memory"])
+        rates = {dimension: 1 / self.limits.get(dimension, full[dimension]) for dimension in dimensions}
+        return {dimension: rate / weigh(full, rates) for dimension, rate in rates.items()}
+
+    def halving(self, table: str, rows: int) -> Move | None:
+        """The move that halves a table, if it may shrink that far."""
+        may = table in self.shrinkable and rows // 2 > max(self.shrinkable[table], 7)
+        return Move(table=table, rows=rows // 2) if may else None
+
+    def check(self, costs: Costs) -> None:
+        """Raises FieldcutError unless some cut with at least one field meets every limit."""
+        droppable = self.droppable(costs.fields)
+        ledger = Ledger(costs)
+        for table in self.shrinkable:
+            while move := self.halving(table, ledger.rows[table]):
+                ledger.apply(move)
+        for unit in droppable:
+            ledger.apply(Move(unit))
+        smallest = [dict(ledger.totals)] if ledger.open else [_with(ledger, unit) for unit in droppable]
+        if not any(map(self.fits, smallest)):
+            least = min(smallest, key=lambda totals: max(totals[key] / limit for key, limit in self.limits.items()))
+            over = [key for key, limit in self.limits.items() if least[key] > limit]
+            needs = ", ".join(f"budget.{key}={least[key]:.12g}" for key in over)
+            subject = "the fields in budget.keep need" if ledger.open else "the cheapest field or group needs"
+            raise FieldcutError(f"The budget cannot be met: {subject} {needs}. Raise the budget.")
+
+    def allows(self, cut: Cut, costs: Costs) -> bool:
+        return bool(cut.fields) and self.fits(costs.of(cut))
+
+
+def weigh(amounts: Mapping[str, float], rates: Mapping[str, float]) -> float:
+    return sum(amounts[dimension] * rate for dimension, rate in rates.items())
+
+
+def _with(ledger: Ledger, unit: tuple[str, ...]) -> dict[str, float]:
+    ledger.reopen(unit)
+    totals = dict(ledger.totals)
+    ledger.apply(Move(unit))
+    return totals

@@ -1,0 +1,96 @@
+"""What a set of fields costs, and how that changes move by move."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torchrec.modules.embedding_configs import EmbeddingBagConfig
+
+from fieldcut.selection.tables import Cut, field_names, row_bytes
+
+DIMENSIONS = ("fields", "memory", "lookups", "price")
+
+
+@dataclass(frozen=True)
+class Move:
+    """One step down in cost: drop some fields together, or shrink a table to `rows`."""
+
+    fields: tuple[str, ...] = ()
+    table: str | None = None
+    rows: int = 0
+
+
+@dataclass(frozen=True)
+class Costs:
+    """`lookups` is the mean number of ids per row (default 1). `prices` are in the user's own unit (default 0)."""
+
+    tables: Sequence[EmbeddingBagConfig]
+    lookups: Mapping[str, float] = field(default_factory=dict)
+    prices: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def fields(self) -> list[str]:
+        return field_names(self.tables)
+
+    def of(self, cut: Cut | None = None) -> dict[str, float]:
+        """The cost of a cut, or of the full model, in every dimension."""
+        return Ledger(self, cut).totals
+
+
+class Ledger:
+    """A cut that is being changed, with its running cost. Each move takes time in proportion to its own size."""
+
+    def __init__(self, costs: Costs, cut: Cut | None = None) -> None:
+        self._costs = costs
+        self._fields = costs.fields
+        self._tables = {table.name: table for table in costs.tables}
+        self._tables_of = defaultdict(list)
+        for table in costs.tables:
+            for name in table.feature_names:
+                self._tables_of[name].append(table.name)
+        self.open: set[str] = set()
+        self.rows = {table.name: table.num_embeddings for table in costs.tables} | dict(cut.rows if cut else {})
+        self.totals = dict.fromkeys(DIMENSIONS, 0.0)
+        self.reopen(cut.fields if cut else self._fields)
+
+    @property
+    def cut(self) -> Cut:
+        shrunk = {
+            name: rows
+            for name, rows in self.rows.items()
+            if rows < self._tables[name].num_embeddings and self.users(name)
+        }
+        return Cut(tuple(name for name in self._fields if name in self.open), shrunk)
+
+    def users(self, table: str) -> tuple[str, ...]:
+        return tuple(name for name in self._tables[table].feature_names if name in self.open)
+
+    def saving(self, move: Move) -> dict[str, float]:
+        if move.table is not None:
+            freed_rows = self.rows[move.table] - move.rows if self.users(move.table) else 0
+            return dict.fromkeys(DIMENSIONS, 0.0) | {"memory": freed_rows * row_bytes(self._tables[move.table])}
+        leaving = self.open.intersection(move.fields)
+        touched = {table for name in leaving for table in self._tables_of[name]}
+        freed = [table for table in touched if leaving.issuperset(self.users(table))]
+        return {
+            "fields": len(leaving),
+            "memory": sum(self.rows[table] * row_bytes(self._tables[table]) for table in freed),
+            "lookups": sum(self._costs.lookups.get(name, 1) * len(self._tables_of[name]) for name in sorted(leaving)),
+            "price": sum(self._costs.prices.get(name, 0) for name in sorted(leaving)),
+        }
+
+    def apply(self, move: Move) -> None:
+        self._add(self.saving(move), -1)
+        self.open.difference_update(move.fields)
+        if move.table is not None:
+            self.rows[move.table] = move.rows
+
+    def reopen(self, fields: Sequence[str]) -> None:
+        closed = tuple(name for name in fields if name not in self.open)
+        self.open.update(closed)
+        self._add(self.saving(Move(closed)), 1)
+
+    def _add(self, amounts: Mapping[str, float], sign: int) -> None:
+        for dimension, amount in amounts.items():
+            # Rounding keeps 0.1 + 0.2 within a limit of 0.3.
+            self.totals[dimension] = round(self.totals[dimension] + sign * amount, 9)

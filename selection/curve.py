@@ -1,0 +1,150 @@
+"""What a search finds: moves from the full model down to nothing, and the cut that a budget picks from them."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fieldcut import FieldcutError
+from fieldcut.selection.budget import Budget, weigh
+from fieldcut.selection.costs import Costs, Ledger, Move
+from fieldcut.selection.tables import Cut
+
+
+@dataclass(frozen=True)
+class Step:
+    """A move and its estimated price, given the moves before it.
+
+    `worth` is the rise in validation log loss and `error` its standard error. `auc_loss` is the fall in AUC.
+    `covered_by` names a field that carried the same signal.
+    """
+
+    move: Move
+    worth: float
+    error: float = 0.0
+    auc_loss: float = 0.0
+    covered_by: str | None = None
+
+
+@dataclass(frozen=True)
+class Point:
+    """The state after the first `steps` steps, with its estimated losses against the full model."""
+
+    steps: int
+    totals: Mapping[str, float]
+    auc_loss: float
+    logloss_rise: float
+
+
+@dataclass(frozen=True)
+class Search:
+    """`rates` defines the cost that the steps were ordered by. `gates` holds each field's keep probability
+    at each of the training steps in `gate_steps`."""
+
+    steps: Sequence[Step]
+    rates: Mapping[str, float]
+    gate_steps: Sequence[int] = ()
+    gates: Mapping[str, Sequence[float]] = field(default_factory=dict)
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Search":
+        """The inverse of `dataclasses.asdict`."""
+        steps = [
+            Step(**step | {"move": Move(**step["move"] | {"fields": tuple(step["move"]["fields"])})})
+            for step in plain["steps"]
+        ]
+        return cls(steps, plain["rates"], plain["gate_steps"], plain["gates"])
+
+    def curve(self, costs: Costs) -> list[Point]:
+        """Every state that still has a field, starting with the full model."""
+        ledger = Ledger(costs)
+        points = [Point(0, dict(ledger.totals), 0.0, 0.0)]
+        for count, step in enumerate(self.steps, 1):
+            ledger.apply(step.move)
+            if ledger.open:
+                last = points[-1]
+                points.append(
+                    Point(count, dict(ledger.totals), last.auc_loss + step.auc_loss, last.logloss_rise + step.worth)
+                )
+        return points
+
+    def cut_at(self, steps: int, costs: Costs) -> Cut:
+        ledger = Ledger(costs)
+        for step in self.steps[:steps]:
+            ledger.apply(step.move)
+        return ledger.cut
+
+    def choose(self, budget: Budget, costs: Costs) -> Cut:
+        """Take steps until the budget is met, then take back those that the budget still has room for."""
+        budget.check(costs)
+        ledger = Ledger(costs)
+        taken = []
+        for step in self.steps:
+            if budget.fits(ledger.totals):
+                break
+            table = step.move.table
+            taken.append((step, Move(table=table, rows=ledger.rows[table]) if table else None))
+            ledger.apply(step.move)
+        for step, regrow in reversed(taken):
+            if step.worth > 0 or not ledger.open:
+                _take_back(step.move, regrow, ledger, budget)
+        if not budget.allows(ledger.cut, costs):
+            raise FieldcutError("No cut on this search's curve meets the budget. Raise the budget, or search again.")
+        return ledger.cut
+
+    def under(self, budget: Budget, costs: Costs) -> "Search":
+        """The same findings under a budget that the search did not know: other rules, or another kind of cost."""
+        last = {name: index for index, step in enumerate(self.steps) for name in step.move.fields}
+        placed = {(index, ()): step for index, step in enumerate(self.steps) if step.move.table in budget.shrinkable}
+        for unit in budget.droppable(costs.fields):
+            if all(name in last for name in unit):
+                indices = sorted({last[name] for name in unit})
+                placed[indices[-1], unit] = _merged(unit, [self.steps[index] for index in indices])  # type: ignore[index]
+        steps = [placed[key] for key in sorted(placed)]
+        rates = budget.rates(costs)
+        if rates.keys() != self.rates.keys():
+            steps = _by_value(steps, costs, rates)
+        return dataclasses.replace(self, steps=steps, rates=rates)
+
+
+def _take_back(move: Move, regrow: Move | None, ledger: Ledger, budget: Budget) -> None:
+    if regrow is None:
+        ledger.reopen(move.fields)
+    elif ledger.rows[str(move.table)] == move.rows:
+        ledger.apply(regrow)
+    else:
+        return
+    if not budget.fits(ledger.totals):
+        ledger.apply(move)
+
+
+def _merged(unit: tuple[str, ...], steps: Sequence[Step]) -> Step:
+    return Step(
+        Move(unit),
+        worth=sum(step.worth for step in steps),
+        error=sum(step.error**2 for step in steps) ** 0.5,
+        auc_loss=sum(step.auc_loss for step in steps),
+        covered_by=steps[0].covered_by if len(steps) == 1 else None,
+    )
+
+
+def _by_value(steps: Sequence[Step], costs: Costs, rates: Mapping[str, float]) -> list[Step]:
+    """Least worth per cost first. A table's halvings keep their order, and come before its fields go."""
+    ledger = Ledger(costs)
+    tables = {table.name: table for table in costs.tables}
+    floor: dict[str, float] = {}
+    values = []
+    for step in steps:
+        names = tables[step.move.table].feature_names if step.move.table else step.move.fields
+        value = value_per_cost(step.worth, weigh(ledger.saving(step.move), rates))
+        value = max(value, *(floor.get(name, value) for name in names))
+        if step.move.table:
+            floor.update(dict.fromkeys(names, value))
+            ledger.apply(step.move)
+        values.append(value)
+    return [steps[index] for index in sorted(range(len(steps)), key=values.__getitem__)]
+
+
+def value_per_cost(worth: float, saving: float) -> float:
+    """The key that orders moves. Those that do no harm come first, and those that save nothing come last."""
+    return worth if worth <= 0 else worth / max(saving, 1e-12)

@@ -1,0 +1,124 @@
+"""The default search: AutoField's gates, closed for good a few at a time while the model keeps training."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+from fieldcut.selection.contributions import Pooled
+from fieldcut.selection.costs import Ledger, Move
+from fieldcut.selection.curve import Step
+from fieldcut.selection.gates import with_values
+from fieldcut.selection.round import Round
+from fieldcut.selection.selector import Probe, Selector
+
+
+class Elimination(Selector):
+    """Each training row sees a random subset of the open fields, so the model learns to do without any of them.
+
+    After `warm_up` of the steps, rounds on validation rows take the moves that lose least per unit of cost,
+    `pace` of those that remain each time. The order of the moves is the quality-cost curve.
+    """
+
+    def __init__(self, *args: Any, warm_up: float = 0.6, min_keep: float = 0.3, pace: float = 0.1) -> None:
+        super().__init__(*args)
+        self._min_keep, self._pace = min_keep, pace
+        self._ledger = Ledger(self.costs)
+        self._units = self.budget.droppable(self.fields)
+        self._taken: list[Step] = []
+        self._surprises: dict[Move, float] = {}
+        self._next_round = warm_up * self.steps
+        # The controller: how likely each field is to be dropped from a row, relative to the row's own drop rate.
+        self._risk = torch.zeros(len(self.fields), device=self.device)
+        self._risk[[self.gates.index[name] for unit in self._units for name in unit]] = 1
+        self._open = torch.ones_like(self._risk)
+
+    def gate_values(self, row_keys: torch.Tensor) -> torch.Tensor:
+        # A Gumbel gate at temperature 0 is this Bernoulli draw.
+        drop_rates = self.noise(row_keys, stream=1, per_field=False) * (1 - self._min_keep)
+        return (self.noise(row_keys) > drop_rates * self._risk) * self._open
+
+    def keep_probabilities(self) -> torch.Tensor:
+        return (1 - self._risk * (1 - self._min_keep) / 2) * self._open
+
+    def restrict(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+        return self._within(features, self._ledger.rows)
+
+    def update(self, probes: Sequence[Probe]) -> None:
+        while self.step >= self._next_round and self._moves():
+            self._play_round(probes)
+            self._next_round += (self.steps - self._next_round) / max(1, self._rounds_left())
+
+    def conclude(self, probes: Sequence[Probe]) -> list[Step]:
+        while self._moves():
+            self._play_round(probes)
+        return self._taken
+
+    def _moves(self) -> list[Move]:
+        ledger = self._ledger
+        units = [unit for unit in self._units if unit[0] in ledger.open]
+        moves = [Move(unit) for unit in units]
+        unit_of = {name: unit for unit in units for name in unit}
+        for table in self.costs.tables:
+            users = ledger.users(table.name)
+            if users and (halving := self.budget.halving(table.name, ledger.rows[table.name])):
+                moves.append(halving)
+            # A shared table's bytes are saved only if all its fields go.
+            sharers = dict.fromkeys(unit_of.get(name, ()) for name in users)
+            if "memory" in self.rates and len(sharers) > 1 and () not in sharers:
+                moves.append(Move(tuple(name for unit in sharers for name in unit)))
+        return moves
+
+    def _moves_left(self) -> int:
+        return sum(max(1, move.rows.bit_length() - 3) for move in self._moves())
+
+    def _quota(self, moves_left: int) -> int:
+        return max(1, math.floor(moves_left * self._pace))
+
+    def _rounds_left(self) -> int:
+        moves, rounds = self._moves_left(), 0
+        while moves:
+            moves, rounds = moves - self._quota(moves), rounds + 1
+        return rounds
+
+    def _play_round(self, probes: Sequence[Probe]) -> None:
+        moves = self._moves()
+        halved = self._ledger.rows | {move.table: move.rows for move in moves if move.table}
+        batches = (self._pool(probe, halved) for probe in probes)
+        played = Round(self, self._ledger, moves, batches, self._surprises)
+        for step in played.best_steps(self._quota(self._moves_left())):
+            self._ledger.apply(step.move)
+            self._open[[self.gates.index[name] for name in step.move.fields]] = 0
+            self._taken.append(step)
+
+    def _pool(self, probe: Probe, halved: dict[str, int]) -> Pooled:
+        pooled = probe.pooled(self.restrict(probe.features))
+        if halved == self._ledger.rows:
+            return Pooled(probe, [pooled], self.gates)
+        left = probe.pooled(self._within(probe.features, halved))
+        return Pooled(probe, [left, with_values(pooled, pooled.values() - left.values())], self.gates)
+
+    def _within(self, features: KeyedJaggedTensor, rows: dict[str, int]) -> KeyedJaggedTensor:
+        """Send the ids that lie past a table's `rows` to its stand-in row."""
+        bounds = {
+            name: (rows[table.name], self.budget.shrinkable[table.name])
+            for table in self.costs.tables
+            if rows[table.name] < table.num_embeddings
+            for name in table.feature_names
+        }
+        if not bounds:
+            return features
+        ids = features.values().clone()
+        for name, field_ids in zip(features.keys(), ids.split(features.length_per_key()), strict=True):
+            if name in bounds:
+                field_ids.masked_fill_(field_ids >= bounds[name][0], bounds[name][1])
+        return KeyedJaggedTensor(
+            features.keys(),
+            ids,
+            features.weights_or_none(),
+            features.lengths(),
+            stride=features.stride(),
+            length_per_key=features.length_per_key(),
+        )

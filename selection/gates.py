@@ -1,0 +1,58 @@
+"""Gates on pooled embeddings, tied to fields by name, and the noise that drives them."""
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+from torchrec.sparse.jagged_tensor import KeyedTensor
+
+
+class FieldGates:
+    """Multiplies each field's pooled embeddings by its gate, wherever they lie in the pooled tensor."""
+
+    def __init__(self, fields: Sequence[str]) -> None:
+        self.index = {name: position for position, name in enumerate(fields)}
+        self._owners: dict[tuple[str, ...], torch.Tensor] = {}
+
+    def __call__(self, pooled: KeyedTensor, gates: torch.Tensor) -> KeyedTensor:
+        """`gates` is [rows, fields] or [1, fields], in the order of the fields given at construction."""
+        values, widths = pooled.values(), pooled.length_per_key()
+        scales = gates.index_select(1, self._owner_of_keys(pooled)).to(values.dtype)
+        if len(set(widths)) == 1:
+            gated = (values.unflatten(1, (len(widths), widths[0])) * scales.unsqueeze(2)).flatten(1)
+        else:
+            repeats = torch.tensor(widths, device=values.device)
+            gated = values * scales.repeat_interleave(repeats, dim=1, output_size=values.shape[1])
+        return with_values(pooled, gated)
+
+    def _owner_of_keys(self, pooled: KeyedTensor) -> torch.Tensor:
+        keys = tuple(pooled.keys())
+        if keys not in self._owners:
+            # TorchRec names the output FIELD@TABLE when a field is looked up in several tables.
+            owners = [self.index[key if key in self.index else key.rpartition("@")[0]] for key in keys]
+            self._owners[keys] = torch.tensor(owners, device=pooled.values().device)
+        return self._owners[keys]
+
+
+def with_values(pooled: KeyedTensor, values: torch.Tensor) -> KeyedTensor:
+    return KeyedTensor(keys=pooled.keys(), length_per_key=pooled.length_per_key(), values=values)
+
+
+def name_keys(names: Sequence[str]) -> torch.Tensor:
+    return torch.tensor([zlib.crc32(name.encode()) for name in names])
+
+
+def keyed_uniform(row_keys: torch.Tensor, column_keys: torch.Tensor, draw: int) -> torch.Tensor:
+    """[rows, columns] uniform noise in (0, 1) that depends on the keys and not on their positions.
+
+    A row therefore gets the same gates on whichever rank it lands.
+    """
+    rows = _mix(row_keys + _mix(torch.tensor(draw, device=row_keys.device)))
+    bits = _mix(rows.unsqueeze(1) + _mix(column_keys))
+    return ((bits & 0x7FFFFF).float() + 0.5) / 2**23
+
+
+def _mix(keys: torch.Tensor) -> torch.Tensor:
+    keys = (keys ^ (keys >> 31)) * 0x2545F4914F6CDD1D
+    keys = (keys ^ (keys >> 29)) * 0x5851F42D4C957F2D
+    return keys ^ (keys >> 32)

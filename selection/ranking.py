@@ -1,0 +1,47 @@
+"""Turn one score per field into a curve, for selectors that only rank."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from fieldcut.selection.costs import Move
+from fieldcut.selection.curve import Step
+from fieldcut.selection.metrics import expected_auc
+from fieldcut.selection.ranks import sum_over_ranks
+from fieldcut.selection.selector import Probe, Selector
+
+_MEASURED_POINTS = 48
+
+
+@torch.no_grad()
+def trace_ranking(selector: Selector, scores: Sequence[float], probes: Sequence[Probe]) -> list[Step]:
+    """Close gates from the lowest score up, and measure validation quality on the way."""
+    index = selector.gates.index
+    units = selector.budget.droppable(selector.fields)
+    units.sort(key=lambda unit: max(scores[index[name]] for name in unit))
+    # Quality changes fastest near the end, so measured points crowd there and the rest are interpolated.
+    remaining = np.geomspace(1, len(units) + 1, _MEASURED_POINTS).round().astype(int) - 1
+    counts = sorted({len(units) - left for left in remaining.tolist()})
+    gates = torch.ones(len(counts), len(index), device=selector.device)
+    for row, count in zip(gates, counts, strict=True):
+        row[[index[name] for unit in units[:count] for name in unit]] = 0
+
+    per_probe = []
+    for probe in probes:
+        pooled = probe.pooled()
+        per_probe.append(torch.stack([probe.head(selector.gates(pooled, row[None])) for row in gates]))
+    logits = torch.cat(per_probe, dim=1)
+    labels, weights = (torch.cat([getattr(probe, name) for probe in probes]) for name in ("labels", "weights"))
+    losses = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels.expand_as(logits), reduction="none")
+    weight = weights.sum()
+    aucs = logits.new_tensor([expected_auc(row, labels, weights) for row in logits]) * weight
+    summed = losses @ weights
+    sum_over_ranks([summed, aucs, weight])
+    rises, gains = (
+        np.diff(np.interp(range(len(units) + 1), counts, (total / weight).tolist())) for total in (summed, aucs)
+    )
+    return [
+        Step(Move(unit), worth=float(rise), auc_loss=-float(gain))
+        for unit, rise, gain in zip(units, rises, gains, strict=True)
+    ]

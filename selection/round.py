@@ -1,0 +1,151 @@
+"""One round of elimination: price every move, try the best for real, and take those that hold up."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fieldcut.selection.budget import weigh
+from fieldcut.selection.contributions import Pooled, Price, Surrogate, Trial
+from fieldcut.selection.costs import Ledger, Move
+from fieldcut.selection.curve import Step, value_per_cost
+from fieldcut.selection.ranks import rank_count
+from fieldcut.selection.selector import Selector
+
+_TRIAL_ROWS = 4096
+_TRIAL_ROWS_PER_COLUMN = 4
+# How far the share of a field's effect that holds on new rows may lie from 1, as a prior standard deviation.
+_DOUBT = 1.0
+_COVERING_CORRELATION = 0.4
+
+
+@dataclass(frozen=True)
+class _Bid:
+    move: Move
+    columns: tuple[int, ...]
+    price: Price
+    change: float
+    value: float
+
+
+class Round:
+    """`surprises` outlives the round. It holds, for each move that was tried, its change over its unaided change."""
+
+    def __init__(
+        self,
+        selector: Selector,
+        ledger: Ledger,
+        moves: Sequence[Move],
+        batches: Iterable[Pooled],
+        surprises: dict[Move, float],
+    ) -> None:
+        self._fields, self._surprises = selector.fields, surprises
+        index = selector.gates.index
+        halving = {name for move in moves if move.table for name in ledger.users(move.table)}
+        heads = {name: index[name] for name in self._fields if name in ledger.open}
+        tails = {name: len(index) + index[name] for name in heads if name in halving}
+        self._columns = {
+            move: tuple(tails[name] for name in ledger.users(move.table))
+            if move.table
+            else tuple(layer[name] for layer in (heads, tails) for name in move.fields if name in layer)
+            for move in moves
+        }
+        self._savings = {move: weigh(ledger.saving(move), selector.rates) for move in moves}
+        self._open = [*heads.values(), *tails.values()]
+        self._tried: dict[tuple[Move, ...], tuple[float, float]] = {}
+
+        self._surrogate, self._trial = Surrogate(self._open, selector.device), Trial()
+        rows_wanted = max(_TRIAL_ROWS, _TRIAL_ROWS_PER_COLUMN * len(self._open))
+        for batch in batches:
+            logits, contributions = batch.contributions(self._open)
+            self._surrogate.observe(batch.probe, logits, contributions)
+            if rows_wanted > 0:
+                self._trial.add(batch, logits)
+                rows_wanted -= batch.probe.features.stride() * rank_count()
+        self._surrogate.fit()
+
+    def best_steps(self, quota: int) -> list[Step]:
+        """Between one and `quota` steps, cheapest first."""
+        while True:
+            bids = self._propose(quota)
+            if len(bids) == 1 and (bids[0].move,) not in self._tried:
+                # Its true price may put another move first.
+                self._try(bids)
+            elif sound := self._sound(bids):
+                return self._steps(sound)
+
+    def _propose(self, quota: int) -> list[_Bid]:
+        surrogate = self._surrogate.fork()
+        waiting = sorted((self._bid(move, surrogate) for move in self._columns), key=lambda bid: bid.value)
+        chosen: list[_Bid] = []
+        closed: set[int] = set()
+        for position, bid in enumerate(waiting):
+            if len(chosen) == quota:
+                break
+            if not closed.isdisjoint(bid.columns):
+                continue
+            bid = self._bid(bid.move, surrogate, alone=not chosen)
+            # Its twin may just have gone. Then it no longer belongs among the cheapest.
+            if chosen and bid.value > waiting[min(position + quota, len(waiting) - 1)].value:
+                continue
+            chosen.append(bid)
+            closed.update(bid.columns)
+            surrogate.remove(bid.columns)
+        return chosen
+
+    def _bid(self, move: Move, surrogate: Surrogate, alone: bool = True) -> _Bid:
+        price = surrogate.price(self._columns[move])
+        change = max(price.change, self._surprises.get(move, 0) * price.unaided)
+        if alone and (move,) in self._tried:
+            change = self._tried[move,][0]
+        value = value_per_cost(change * self._holds(price), self._savings[move])
+        return _Bid(move, self._columns[move], price, change, value)
+
+    def _holds(self, price: Price, prior: float = 1.0) -> float:
+        """The rise in log loss per unit of change: 1 for a calibrated model, and -1 for memorised noise.
+
+        The labels decide where the change is large enough for them to tell, and the prior elsewhere.
+        """
+        precision = _DOUBT**2 * self._surrogate.rows / 2
+        return (prior + precision * price.evidence) / (1 + precision * price.change)
+
+    def _try(self, bids: Sequence[_Bid]) -> tuple[float, float]:
+        moves = tuple(bid.move for bid in bids)
+        if moves not in self._tried:
+            closed = {column for bid in bids for column in bid.columns}
+            self._tried[moves] = self._trial.measure([column for column in self._open if column not in closed])
+            if len(bids) == 1:
+                unaided = self._surrogate.price(bids[0].columns).unaided
+                self._surprises[moves[0]] = min(1.0, self._tried[moves][0] / max(unaided, 1e-12))
+        return self._tried[moves]
+
+    def _sound(self, bids: Sequence[_Bid]) -> list[_Bid]:
+        """Those of the bids that cost about what they were thought to, found by halving."""
+        if self._try(bids)[0] <= 2 * sum(bid.change for bid in bids) + 2 / self._surrogate.rows:
+            return list(bids)
+        if len(bids) == 1:
+            return []
+        half = len(bids) // 2
+        rest = [*self._sound(bids[:half]), *self._sound(bids[half:])]
+        return self._sound(rest) if 0 < len(rest) < len(bids) else rest[:half]
+
+    def _steps(self, bids: Sequence[_Bid]) -> list[Step]:
+        change, auc_loss = self._try(bids)
+        expected, rows = max(sum(bid.change for bid in bids), 1e-12), self._surrogate.rows
+        closed = {column for bid in bids for column in bid.columns}
+        staying = [column for column in self._open if column < len(self._fields) and column not in closed]
+        steps = []
+        for bid in bids:
+            share = bid.change / expected
+            # A change too small for the labels to confirm is as likely noise as signal. Counting each such change
+            # as a loss would add up to a false slope over hundreds of fields.
+            holds = self._holds(bid.price, prior=rows * bid.change / (rows * bid.change + 2))
+            error = math.sqrt(2 * change * share / rows)
+            covered_by = self._covering(bid, staying)
+            steps.append(Step(bid.move, change * share * holds, error, auc_loss * share * holds, covered_by))
+        return steps
+
+    def _covering(self, bid: _Bid, staying: Sequence[int]) -> str | None:
+        if bid.move.table or not staying or bid.change > bid.price.unaided / 2:
+            return None
+        column, correlation = self._surrogate.closest(bid.columns[0], staying)
+        return self._fields[column] if correlation > _COVERING_CORRELATION else None

@@ -1,0 +1,106 @@
+"""The interface between a selector and the training loop that hosts it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
+
+from fieldcut.selection.budget import Budget
+from fieldcut.selection.costs import Costs
+from fieldcut.selection.curve import Search, Step
+from fieldcut.selection.gates import FieldGates, keyed_uniform, name_keys, with_values
+from fieldcut.selection.ranks import rank
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One batch of validation rows, with the two halves of the model that scores them.
+
+    `lookup` pools features, and `head` turns pooled embeddings into logits in evaluation mode.
+    Every rank must hold the same number of probes, since a sharded lookup is collective.
+    """
+
+    features: KeyedJaggedTensor
+    labels: torch.Tensor
+    weights: torch.Tensor
+    lookup: Callable[[KeyedJaggedTensor], KeyedTensor]
+    head: Callable[[KeyedTensor], torch.Tensor]
+    row_keys: torch.Tensor | None = None
+
+    def pooled(self, features: KeyedJaggedTensor | None = None) -> KeyedTensor:
+        # Fused tables update inside backward, so no gradient from validation rows may reach them.
+        with torch.no_grad():
+            pooled = self.lookup(self.features if features is None else features)
+            return with_values(pooled, pooled.values().detach())
+
+    def summed_loss(self, logits: torch.Tensor) -> torch.Tensor:
+        return F.binary_cross_entropy_with_logits(logits, self.labels, self.weights, reduction="sum")
+
+
+class Selector(ABC):
+    """Watches `steps` training steps and finds which fields to cut.
+
+    On each step the loop looks up `restrict(features)`, passes the pooled output through `gate`, updates the
+    model, and calls `after_step`. At the end it calls `finish`.
+    """
+
+    def __init__(self, costs: Costs, budget: Budget, steps: int, seed: int, device: torch.device) -> None:
+        self.costs, self.budget, self.steps, self.seed, self.device = costs, budget, steps, seed, device
+        self.fields = costs.fields
+        self.gates = FieldGates(self.fields)
+        self.rates = budget.rates(costs)
+        self.step = 0
+        unit_of = {name: unit for unit in budget.units(self.fields) for name in unit}
+        # The fields of a group share their noise, so their gates open and close together.
+        self._noise_keys = name_keys([min(unit_of[name]) for name in self.fields]).to(device)
+        self._history: dict[int, list[float]] = {}
+
+    @abstractmethod
+    def gate_values(self, row_keys: torch.Tensor) -> torch.Tensor:
+        """The gates of a training batch, as [rows, fields] or [1, fields]."""
+
+    @abstractmethod
+    def keep_probabilities(self) -> torch.Tensor:
+        """The controller's state, one value per field."""
+
+    @abstractmethod
+    def update(self, probes: Sequence[Probe]) -> None:
+        """Learn from validation rows, if this step is due. It must leave the model as it was."""
+
+    @abstractmethod
+    def conclude(self, probes: Sequence[Probe]) -> list[Step]:
+        """The moves from the full model down to the fields that must stay."""
+
+    def restrict(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+        """The features as the tables would see them after the shrinking done so far."""
+        return features
+
+    def gate(self, pooled: KeyedTensor, row_keys: torch.Tensor | None = None) -> KeyedTensor:
+        """Pass each row's own number as `row_keys` to make the search independent of the number of ranks."""
+        return self.gates(pooled, self.gate_values(self.row_keys(len(pooled.values()), row_keys)).detach())
+
+    def after_step(self, probes: Sequence[Probe]) -> None:
+        if self.step % max(1, self.steps // 100) == 0:
+            self._record()
+        self.step += 1
+        self.update(probes)
+
+    def finish(self, probes: Sequence[Probe]) -> Search:
+        steps = self.conclude(probes)
+        self._record()
+        gates = dict(zip(self.fields, map(list, zip(*self._history.values(), strict=True)), strict=True))
+        return Search(steps, self.rates, list(self._history), gates)
+
+    def row_keys(self, rows: int, given: torch.Tensor | None) -> torch.Tensor:
+        return torch.arange(rows, device=self.device) + (rank() << 32) if given is None else given
+
+    def noise(self, row_keys: torch.Tensor, stream: int = 0, per_field: bool = True) -> torch.Tensor:
+        """Uniform noise for this step, as [rows, fields] or [rows, 1]. Each `stream` is independent."""
+        keys = self._noise_keys if per_field else self._noise_keys.new_zeros(1)
+        return keyed_uniform(row_keys, keys, (self.seed << 30) + self.step * 8 + stream)
+
+    def _record(self) -> None:
+        self._history[self.step] = [round(value, 3) for value in self.keep_probabilities().tolist()]
