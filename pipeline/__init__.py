@@ -1,0 +1,1 @@
+"""Data, runtime, training and one module per command."""

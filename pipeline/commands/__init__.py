@@ -1,0 +1,1 @@
+"""One module per command. Each has `run(job, world)`, which every rank calls."""

@@ -1,0 +1,190 @@
+"""`fieldcut select`: search, prune, retrain, verify, report."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from fieldcut import FieldcutError
+from fieldcut.configs.jobs import SelectJob
+from fieldcut.pipeline.budgeting import plan_budget
+from fieldcut.pipeline.commands.common import load_data, save_inferred
+from fieldcut.pipeline.data.dataset import Dataset
+from fieldcut.pipeline.estimate import show_estimate
+from fieldcut.pipeline.report.console import say
+from fieldcut.pipeline.report.page import write_page
+from fieldcut.pipeline.report.terminal import show_selection
+from fieldcut.pipeline.report.warnings import data_warnings, model_warnings
+from fieldcut.pipeline.results import judged, tolerance_of
+from fieldcut.pipeline.run_folder import RESULT, RunFolder
+from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.savings import footprint
+from fieldcut.pipeline.storage import Location, digest, load_document, save_document
+from fieldcut.pipeline.training.learner import Learner
+from fieldcut.pipeline.training.search import run_search, search_rows, search_steps
+from fieldcut.pipeline.training.trials import Trial, Trials
+from fieldcut.selection.confirm import Attempt, confirm_cut
+from fieldcut.selection.curve import Point, Search
+from fieldcut.selection.explain import explain_fields
+from fieldcut.selection.metrics import entropy
+from fieldcut.selection.tables import Cut
+from fieldcut.selection.verdict import METRICS, Difference, Scored, compare
+
+_SEARCH = "search.json"
+
+
+def run(job: SelectJob, world: World) -> None:
+    folder = RunFolder("select", job, job.out, world)
+    dataset = load_data(job, world)
+    selection = Selection(job, dataset, folder, world)
+    if job.dry_run:
+        learner = Learner(dataset, selection.schema, job, job.seed, world)
+        show_estimate(job, learner, bool(selection.budget.limits))
+        return
+    with folder.claimed(dataset.key):
+        result = folder.load(RESULT)
+        if result is None:
+            save_inferred(dataset, folder)
+            result = selection.carry_out()
+            world.from_leader(lambda: write_page(result, folder / "report.html"))
+            folder.save(RESULT, result)
+            selection.trials.discard_models()
+    show_selection(result, folder.location)
+
+
+class Selection:
+    """Each stage is stored as it ends, so the same command picks up from there."""
+
+    def __init__(self, job: SelectJob, dataset: Dataset, folder: RunFolder, world: World) -> None:
+        self._job, self._dataset, self._folder, self._world = job, dataset, folder, world
+        self.schema, self._costs, self.budget = plan_budget(dataset, job.budget)
+        self._search_key = digest(dataset.key, self.schema.fingerprint)
+        earlier = [Location.of(job.from_run)] if job.from_run else []
+        self._earlier_search = self._load_search(earlier[0]) if earlier else None
+        self.trials = Trials(dataset, job, world, [folder.location, *earlier])
+
+    def carry_out(self) -> dict[str, Any]:
+        job, costs, seeds = self._job, self._costs, range(self._job.seed, self._job.seed + self._job.verdict.seeds)
+        stored = self._folder.load(_SEARCH) or self._earlier_search or self._search()
+        self._folder.save(_SEARCH, stored)
+        search = Search.from_plain(stored).under(self.budget, costs)
+        attempts = [] if self.budget.limits else self._confirm(search)
+        cleared = max((attempt.steps for attempt in attempts if attempt.cleared), default=0)
+        cut = search.choose(self.budget, costs) if self.budget.limits else search.cut_at(cleared, costs)
+        pruned_schema = self.schema.cut(cut)
+        self._world.from_leader(lambda: pruned_schema.save(self._folder / "pruned.yaml"))
+
+        pruned = [self._train(cut, seed, with_model=seed == job.seed) for seed in seeds]
+        full = [self._train(None, seed) for seed in seeds]
+        result: dict[str, Any] = {
+            "kept": list(cut.fields),
+            "dropped": [name for name in costs.fields if name not in pruned_schema.fields],
+            "banned": job.budget.ban,
+            "shrunk": self._shrunk(cut),
+            **(self._judge(full, pruned, cut) if seeds else {"full": {}, "pruned": {}, "verdict": None}),
+            "budget": {
+                "limits": dict(self.budget.limits),
+                "tolerance": job.budget.tolerance,
+                "metric": job.budget.metric,
+            },
+            "attempts": [dataclasses.asdict(attempt) for attempt in attempts],
+            "fields": explain_fields(search, costs, cut),
+            "search": {key: stored[key] for key in ("selector", "seconds", "training_seconds", "gate_steps", "gates")},
+            "curve": self._curve(search, cut),
+            "data": self._dataset.summary(),
+            "warnings": data_warnings(self._dataset),
+            **self._folder.provenance(),
+        }
+        for name, schema, trials in (("full", self.schema, full), ("pruned", pruned_schema, pruned)):
+            result[name] |= footprint(schema, self._dataset, trials)
+            if trials:
+                result[name]["valid"] = [trial.record["valid"] for trial in trials]
+                result["warnings"] += model_warnings(f"The {name} model", trials[0])
+        if pruned:
+            self.trials.publish(pruned[0])
+        return result
+
+    def _train(self, cut: Cut | None, seed: int, with_model: bool = False) -> Trial:
+        schema = self.schema if cut is None else self.schema.cut(cut)
+        title = (
+            "the full model"
+            if schema.fingerprint == self.schema.fingerprint
+            else f"a cut of {len(schema.fields)} fields"
+        )
+        return self.trials.get(schema, seed, title, with_model)
+
+    def _load_search(self, run: Location) -> dict[str, Any]:
+        stored = load_document(run / _SEARCH)
+        if stored["key"] != self._search_key:
+            raise FieldcutError(f"The data or budget.ban differ from those of {run}. Search again, without from_run=.")
+        return stored
+
+    def _search(self) -> dict[str, Any]:
+        job, training = self._job, self._train(None, self._job.seed).record["training"]
+        learner = self.trials.learner(self.schema, job.seed)
+        steps, started = search_steps(job, learner, training["steps"]), time.perf_counter()
+        search = run_search(learner, self.trials.valid, self._costs, self.budget, job, steps)
+        seconds = time.perf_counter() - started
+        say(f"Searched with {job.selection.name}: {steps:,} steps, {seconds:.1f} s")
+        about = {"selector": job.selection.name, "seconds": seconds, "training_seconds": training["seconds"]}
+        return {"key": self._search_key} | about | dataclasses.asdict(search)
+
+    def _confirm(self, search: Search) -> list[Attempt]:
+        valid, seed, tolerance = self.trials.valid, self._job.seed, tolerance_of(self._job.budget)
+        unused = ~valid.leading(search_rows(valid))
+        if len(set(valid.labels[unused])) < 2:
+            raise FieldcutError("There are too few validation rows to confirm a cut. Use more, or set budget.fields.")
+        full = self._train(None, seed).valid_scores
+
+        def retrain(point: Point) -> Difference:
+            pruned = self._train(search.cut_at(point.steps, self._costs), seed, with_model=True).valid_scores
+            scored = Scored(valid.labels, valid.weights, [full], [pruned], valid.groups)
+            return compare(scored.take(unused), METRICS[tolerance.metric][0])
+
+        base_entropy = entropy(self._dataset.click_rate("valid"))
+        return confirm_cut(
+            search.curve(self._costs), retrain, tolerance, base_entropy, len(self.trials.test) / unused.sum()
+        )
+
+    def _judge(self, full: Sequence[Trial], pruned: Sequence[Trial], cut: Cut) -> dict[str, Any]:
+        test = self.trials.test
+        scores = ([trial.test_scores for trial in trials] for trials in (full, pruned))
+        result = judged(
+            Scored(test.labels, test.weights, *scores, groups=test.groups),
+            tolerance_of(self._job.budget),
+            test.segments,
+            test.days,
+        )
+        if cut == Cut(tuple(self._costs.fields)) and not self.budget.limits:
+            result["verdict"] |= {"outcome": "inconclusive", "blockers": ["no cut cleared the tolerance"], "needs": {}}
+        result["verdict"]["taken_on_these_rows"] = self._world.from_leader(lambda: self._count_verdict(cut))
+        return result
+
+    def _count_verdict(self, cut: Cut) -> int:
+        """Each look at the test rows makes the next one less trustworthy, so runs that share a search keep count."""
+        name = f"verdicts/{digest(cut, self._job.model, self._job.train, self._job.seed, self._job.verdict, self._job.budget)}.json"
+        folders = [self._folder.location, *map(Location.of, filter(None, [self._job.from_run]))]
+        for folder in folders:
+            save_document(folder / name, {"kept": list(cut.fields)})
+        earlier = {info.base_name: folder.at(info.path) for folder in folders for info in (folder / "verdicts").files()}
+        for base_name, location in earlier.items():
+            location.copy_to(self._folder / f"verdicts/{base_name}")
+        return len(earlier)
+
+    def _shrunk(self, cut: Cut) -> list[dict[str, Any]]:
+        return [
+            {
+                "table": table.name,
+                "fields": table.feature_names,
+                "rows_before": table.num_embeddings,
+                "rows": cut.rows[table.name],
+            }
+            for table in self.schema.tables
+            if table.name in cut.rows
+        ]
+
+    def _curve(self, search: Search, cut: Cut) -> dict[str, Any]:
+        points = [dataclasses.asdict(point) for point in search.curve(self._costs)]
+        for point in points[1:]:
+            point["move"] = dataclasses.asdict(search.steps[point["steps"] - 1].move)
+        return {"rates": dict(search.rates), "points": points, "chosen": self._costs.of(cut)}

@@ -1,0 +1,73 @@
+"""A prepared data set: a schema, three encoded splits and what was learned about them, in one folder."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from fieldcut.pipeline.data.lanes import Lanes
+from fieldcut.pipeline.data.pieces import EncodedSplit
+from fieldcut.pipeline.data.profile import FieldProfile
+from fieldcut.pipeline.data.schema import Schema
+from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.storage import Location, load_document, save_document
+
+MANIFEST = "dataset.json"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`key` changes with the input and the settings. `reading` holds the settings that raw rows are read with,
+    `inferred` every column's field settings, and `extras` the encoded columns beside fields, label and weight."""
+
+    folder: Location
+    schema: Schema
+    key: str
+    split: str
+    splits: dict[str, EncodedSplit]
+    negative_weights: dict[str, float]
+    extras: list[str]
+    profile: dict[str, FieldProfile]
+    inferred: dict[str, dict[str, Any]]
+    reading: dict[str, Any]
+    bytes_per_row: dict[str, float]
+
+    @classmethod
+    def load(cls, folder: Location) -> "Dataset":
+        manifest = load_document(folder / MANIFEST)
+        manifest["splits"] = {name: EncodedSplit(**split) for name, split in manifest["splits"].items()}
+        manifest["profile"] = {name: FieldProfile(**profile) for name, profile in manifest["profile"].items()}
+        return cls(folder, Schema.load(folder / "schema.yaml"), **manifest)
+
+    def save(self) -> None:
+        self.schema.save(self.folder / "schema.yaml")
+        manifest = dataclasses.asdict(dataclasses.replace(self, folder=None, schema=None))  # type: ignore[arg-type]
+        del manifest["folder"], manifest["schema"]
+        save_document(self.folder / MANIFEST, manifest)
+
+    def copy_to(self, folder: Location) -> None:
+        """Write a copy that does not depend on the cache."""
+        splits = {}
+        for name, split in self.splits.items():
+            files = [(f"{name}/{number}.parquet", rows) for number, (_, rows) in enumerate(split.files)]
+            for (source, _), (target, _) in zip(split.files, files, strict=True):
+                (self.folder / source).copy_to(folder / target)
+            splits[name] = dataclasses.replace(split, files=files)
+        dataclasses.replace(self, folder=folder, splits=splits).save()
+
+    def lanes(self, split: str, world: World) -> Lanes:
+        return Lanes(self.folder, self.splits[split], world.rank, world.size)
+
+    def click_rate(self, split: str) -> float:
+        """Weighted, and corrected for downsampling."""
+        totals = self.splits[split]
+        negatives = (totals.weight - totals.positive_weight) * self.negative_weights[split]
+        return totals.positive_weight / (totals.positive_weight + negatives)
+
+    def summary(self) -> dict[str, Any]:
+        """What a result says about its data."""
+        return {
+            "split": self.split,
+            "rows": {name: split.rows for name, split in self.splits.items()},
+            "positive_rate": {name: split.positives / split.rows for name, split in self.splits.items()},
+            "fields": {name: dataclasses.asdict(profile) for name, profile in self.profile.items()},
+        }

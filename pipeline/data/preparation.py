@@ -1,0 +1,211 @@
+"""From the user's settings to a prepared data set, through the cache."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from fieldcut import FieldcutError
+from fieldcut.configs.data_settings import SPLITS, DataSettings, FieldSettings
+from fieldcut.pipeline.cache import Cache
+from fieldcut.pipeline.data.dataset import MANIFEST, Dataset
+from fieldcut.pipeline.data.demo import demo_settings
+from fieldcut.pipeline.data.files import InputFile, find_files
+from fieldcut.pipeline.data.fit import check_sizes, outline_schema, with_vocabularies
+from fieldcut.pipeline.data.infer import infer_field
+from fieldcut.pipeline.data.labels import negative_weight, read_labels
+from fieldcut.pipeline.data.pieces import SEGMENT, EncodedSplit, encode_splits, raw_columns
+from fieldcut.pipeline.data.profile import profile_fields
+from fieldcut.pipeline.data.sample import draw_samples
+from fieldcut.pipeline.data.schema import MAX_FIELDS, Schema
+from fieldcut.pipeline.data.source import Source
+from fieldcut.pipeline.data.split import Task, plan_tasks
+from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.storage import Location
+
+
+def prepare(settings: DataSettings, tables: str | None, cache: Cache, world: World) -> Dataset:
+    """`tables` names a fitted schema, whose encoders are then frozen, or a team's own table config."""
+    given = Schema.load(Location.of(tables)) if tables else None
+    if not settings.locations():
+        settings = world.from_leader(lambda: demo_settings(settings, cache))
+    if settings.path and (Location.of(settings.path) / MANIFEST).exists():
+        return _open_prepared(settings, given)
+    locations = settings.locations()
+    files = world.from_leader(lambda: {name: find_files(text, settings.pattern) for name, text in locations.items()})
+    _refuse_overlap(files)
+    sources = {name: Source(found, settings, cache, world) for name, found in files.items()}
+    entry = cache.entry(
+        "datasets",
+        {name: ([file.identity for file in files[name]], source.side_identities) for name, source in sources.items()},
+        dataclasses.replace(settings, **dict.fromkeys(locations)),  # type: ignore[arg-type]
+        given and given.fingerprint,
+    )
+    if not world.from_leader(entry.exists):
+        with cache.scratch() as scratch:
+            dataset = _build(entry, sources, settings, given, world.from_leader(lambda: scratch), cache, world)
+            world.from_leader(lambda: _store(dataset, entry, cache))
+    return Dataset.load(Location.of(entry))
+
+
+def _store(dataset: Dataset, entry: Path, cache: Cache) -> None:
+    with cache.building(entry) as folder:
+        dataclasses.replace(dataset, folder=Location.of(folder)).save()
+
+
+def _open_prepared(settings: DataSettings, given: Schema | None) -> Dataset:
+    from fieldcut.selection.tables import Cut
+
+    if settings != DataSettings(path=settings.path):
+        raise FieldcutError("data.path holds prepared data. Give the other data keys to `fieldcut prepare` instead.")
+    dataset = Dataset.load(Location.of(str(settings.path)))
+    if given is None:
+        return dataset
+    cut = Cut(tuple(given.fields), {table.name: table.num_embeddings for table in given.tables})
+    if dataset.schema.cut(cut).fingerprint != given.fingerprint:
+        raise FieldcutError("The prepared data was not encoded for these tables. Use the raw data with tables=.")
+    return dataclasses.replace(dataset, schema=given, profile={name: dataset.profile[name] for name in given.fields})
+
+
+def _refuse_overlap(files: Mapping[str, Sequence[InputFile]]) -> None:
+    trained_on = {str(file.location) for file in files.get("train", ())}
+    for split in ("valid", "test"):
+        if shared := [file for file in files.get(split, ()) if str(file.location) in trained_on]:
+            raise FieldcutError(
+                f"{shared[0].location} is in both data.train and data.{split}. Hold it out of training."
+            )
+
+
+def _build(
+    entry: Path,
+    sources: Mapping[str, Source],
+    settings: DataSettings,
+    given: Schema | None,
+    scratch: Path,
+    cache: Cache,
+    world: World,
+) -> Dataset:
+    training = next(iter(sources.values()))
+    frozen = given if given and given.fields else None
+    columns = list(frozen.fields) if frozen else _field_columns(training, settings, given)
+    needed = [*columns, *filter(None, (settings.of(name).weights for name in columns))]
+    needed = frozen.columns if frozen else needed
+    roles = [name for name in (settings.weight, settings.group, *settings.segments) if name]
+    for name, source in sources.items():
+        if not source.rows:
+            raise FieldcutError(f"data.{name} holds no rows. Check the path.")
+        source.require([settings.label], "data.label")
+        source.require(roles, "data.weight, data.group or data.segments")
+        source.require(needed, "a field")
+    tasks = plan_tasks(sources, settings, world)
+    if not frozen and (clock := tasks[0].rule.clock) and not clock.form and not settings.of(clock.column).kind:
+        # Later rows have later numbers, which training never saw.
+        columns = [name for name in columns if name != clock.column]
+
+    samples = draw_samples(tasks, list(dict.fromkeys([settings.label, *needed])), settings, world)
+    for split in ("train", "valid"):
+        if split not in samples:
+            raise _too_few(split, "no rows")
+    inferred = {name: settings.of(name) for name in columns}
+    if frozen:
+        check_sizes(frozen)
+        schema, distinct = frozen, dict[str, int]()
+    else:
+        inferred = _infer(columns, samples["train"], training, settings, given)
+        fields = {name: spec for name, spec in inferred.items() if spec.kind != "ignore"}
+        if not fields:
+            raise FieldcutError("No column can be a field. Check the file, and data.fields.")
+        outline = outline_schema(fields, samples["train"], settings, given)
+        schema, distinct = with_vocabularies(outline, tasks, settings, scratch, world)
+    profile = profile_fields(schema, samples, distinct, settings)
+    del samples
+    splits = encode_splits(tasks, schema, settings, cache, world)
+    _check_classes(splits, settings)
+    unused = {name: FieldSettings("ignore") for name in training.types if name not in raw_columns(schema, settings)}
+    described = {name: spec for name, spec in (unused | inferred).items() if not frozen}
+    return Dataset(
+        folder=Location.of(entry),
+        schema=schema,
+        key=entry.name,
+        split=tasks[0].rule.describe(),
+        splits=splits,
+        negative_weights={split: negative_weight(settings, split) for split in SPLITS},
+        extras=_extras(tasks, settings),
+        profile=profile,
+        inferred={name: {k: v for k, v in vars(spec).items() if v} for name, spec in described.items()},
+        reading=_reading(settings, schema),
+        bytes_per_row=_bytes_per_row(training),
+    )
+
+
+def _field_columns(source: Source, settings: DataSettings, own: Schema | None) -> list[str]:
+    for name, spec in settings.fields.items():
+        if name not in source.types and not spec.optional:
+            source.require([name], "data.fields")
+        if name in (settings.label, settings.weight) and spec.kind not in (None, "ignore"):
+            raise FieldcutError(f"'{name}' is the label or the row weight, so it cannot be a field.")
+    reserved = {settings.label, settings.weight, *(spec.weights for spec in settings.fields.values())}
+    offered = [*own.table_of, *settings.fields] if own else source.types
+    columns = [name for name in dict.fromkeys(offered) if name not in reserved and settings.of(name).kind != "ignore"]
+    if own and (left_out := own.table_of.keys() - set(columns)):
+        raise FieldcutError(f"'{min(left_out)}' has a table but cannot be a field. Remove it from the table config.")
+    if len(columns) > MAX_FIELDS:
+        raise FieldcutError(
+            f"There are {len(columns):,} fields, past the limit of {MAX_FIELDS:,} from '{columns[MAX_FIELDS]}' on. "
+            "Leave some out with data.fields.NAME.kind=ignore."
+        )
+    return columns
+
+
+def _infer(
+    columns: Sequence[str], sample: pa.Table, source: Source, settings: DataSettings, own: Schema | None
+) -> dict[str, FieldSettings]:
+    labels = read_labels(sample, settings)
+    id_columns = {spec.table for spec in settings.fields.values()} | set(own.table_of if own else ())
+    inferred = {}
+    for name in columns:
+        given = settings.of(name)
+        # Samples of parts whose types differ are joined as text.
+        untyped = name in source.untyped or len({part.types.get(name) for part in source.parts} - {None, pa.null()}) > 1
+        inferred[name] = spec = infer_field(name, sample[name], labels, untyped, given)
+        holds_ids = name in id_columns or name == settings.group or given.table or given.buckets
+        if holds_ids and not given.kind and spec.kind in ("numeric", "time"):
+            inferred[name] = dataclasses.replace(spec, kind="categorical", format=None)
+    return inferred
+
+
+def _too_few(split: str, what: str) -> FieldcutError:
+    return FieldcutError(
+        f"The {split} split has {what}. Check data.label, data.positive and data.threshold, or use more rows."
+    )
+
+
+def _check_classes(splits: Mapping[str, EncodedSplit], settings: DataSettings) -> None:
+    for name, split in splits.items():
+        if not split.weight:
+            raise _too_few(name, "no rows" if not split.rows else "no row with a weight above 0")
+        if name != "test" and split.positive_weight in (0, split.weight):
+            raise _too_few(
+                name, f"only {'positive' if split.positive_weight else 'negative'} '{settings.label}' labels"
+            )
+
+
+def _extras(tasks: Sequence[Task], settings: DataSettings) -> list[str]:
+    clock = tasks[0].rule.clock
+    extras = {"group": settings.group, "day": clock and clock.form}
+    return [name for name, present in extras.items() if present] + [SEGMENT + name for name in settings.segments]
+
+
+def _reading(settings: DataSettings, schema: Schema) -> dict[str, object]:
+    plain = dataclasses.asdict(settings)
+    optional = {name: {"optional": True} for name in schema.columns if settings.of(name).optional}
+    return {key: plain[key] for key in ("label", "pattern", "text", "joins")} | {"fields": optional}
+
+
+def _bytes_per_row(source: Source) -> dict[str, float]:
+    stored: Counter[str] = Counter()
+    for part in source.parts:
+        stored.update(part.column_bytes)
+    return {name: size / source.rows for name, size in stored.items()}

@@ -1,0 +1,1 @@
+"""What the user reads: terminal output and `report.html`."""

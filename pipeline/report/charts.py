@@ -1,0 +1,192 @@
+"""The report's charts, as SVG that needs no script."""
+
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+
+from fieldcut.pipeline.report import words
+
+Result = Mapping[str, Any]
+_BLUE, _ORANGE, _GREY, _RED, _GREEN = "#1f62b0", "#d9730d", "#9aa3ad", "#c0392b", "#2e8b57"
+_MAX_ROWS = 30
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # A field may be named $x$.
+    "font.size": 10,
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.unicode_minus": False,
+    "grid.color": "#eceff2",
+    "legend.frameon": False,
+}
+_COST_AXES = {"fields": "Fields", "memory": "Embedding bytes", "lookups": "Lookups per row", "price": "Price"}
+
+
+def draw_charts(result: Result) -> dict[str, str]:
+    """The charts that this result has the data for, by name."""
+    verdict = result["verdict"] or {}
+    drawers: dict[str, tuple[Any, Callable[[Result], Figure]]] = {
+        "curve": (result.get("curve"), _curve),
+        "worth": (any(field["worth"] is not None for field in result.get("fields", ())), _worth),
+        "gates": (result.get("search"), _gates),
+        "calibration": (verdict, _calibration),
+        "segments": (verdict.get("segments"), lambda _: _slices(verdict, _notable(verdict["segments"]))),
+        "days": (verdict.get("days"), lambda _: _slices(verdict, verdict["days"][-_MAX_ROWS:])),
+    }
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+        # The browser draws the text, in fonts that may have glyphs which matplotlib's lack.
+        warnings.filterwarnings("ignore", "Glyph")
+        return {name: _svg(draw(result)) for name, (present, draw) in drawers.items() if present}
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _curve(result: Result) -> Figure:
+    curve, verdict, budget = result["curve"], result["verdict"], result["budget"]
+    points = curve["points"]
+    dimensions = [key for key in _COST_AXES if key in ("fields", "memory") or key in curve["rates"]]
+    figure = Figure((9.6, 3.8), layout="constrained")
+    axes = figure.subplots(1, len(dimensions), sharey=True)
+    # Retrainings are drawn only when they measured what this axis shows.
+    attempts = result["attempts"] if budget["metric"] == "auc" else []
+    at_steps = {point["steps"]: point["totals"] for point in points}
+    for plot, key in zip(axes, dimensions, strict=True):
+        costs, estimates = [point["totals"][key] for point in points], [-point["auc_loss"] for point in points]
+        plot.plot(costs, estimates, ".-" if len(points) < 80 else "-", color=_GREY, label="Estimated by the search")
+        plot.axhline(0, color="black", linewidth=0.6)
+        if budget["metric"] == "auc":
+            plot.axhline(-budget["tolerance"], color=_RED, linestyle=":", label="Tolerance")
+        plot.axvline(curve["chosen"][key], color=_BLUE, linewidth=0.8, linestyle="--", label="Chosen cut")
+        if attempts:
+            tried = (
+                [at_steps[attempt["steps"]][key] for attempt in attempts],
+                [-attempt["loss"] for attempt in attempts],
+            )
+            plot.plot(
+                *tried, "s", color=_ORANGE, markerfacecolor="none", markersize=8, label="Retrained, validation rows"
+            )
+        if verdict and verdict["changes"]:
+            margin = verdict["interval"][1] - verdict["auc_delta"]
+            plot.errorbar(
+                curve["chosen"][key],
+                verdict["auc_delta"],
+                margin,
+                fmt="o",
+                color=_BLUE,
+                capsize=4,
+                label="Retrained, test rows",
+            )
+        plot.set_xlabel(_COST_AXES[key])
+        _cost_scale(plot, key, len(points))
+    axes[0].set_yscale("symlog", linthresh=0.002)
+    axes[0].yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:+g}" if value else "0"))
+    axes[0].set_ylabel("Change in AUC")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, fontsize=9)
+    return figure
+
+
+def _cost_scale(plot: Axes, key: str, points: int) -> None:
+    if key == "memory":
+        plot.set_xscale("log", base=4)
+        plot.xaxis.set_major_formatter(FuncFormatter(lambda value, _: words.size(value).replace(".0", "")))
+    elif key == "fields" and points > 100:
+        plot.set_xscale("log")
+        plot.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
+    else:
+        plot.xaxis.set_major_locator(MaxNLocator(integer=key == "fields"))
+    plot.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _worth(result: Result) -> Figure:
+    fields = [field for field in result["fields"] if field["worth"] is not None][:_MAX_ROWS]
+    figure, (worth, memory) = _rows_figure([field["name"] for field in fields], columns=2)
+    colours, rows = [_BLUE if field["kept"] else _GREY for field in fields], range(len(fields))
+    worth.barh(
+        rows,
+        [field["worth"] for field in fields],
+        xerr=[field["error"] for field in fields],
+        color=colours,
+        error_kw={"linewidth": 0.8},
+    )
+    worth.set_xscale("symlog", linthresh=0.001)
+    worth.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    worth.set_xlabel("Worth: rise in log loss when it goes")
+    memory.barh(rows, [max(field["cost"]["memory"], 1) for field in fields], color=colours)
+    memory.set_xlabel("Embedding bytes that it alone holds")
+    _cost_scale(memory, "memory", 0)
+    return figure
+
+
+def _gates(result: Result) -> Figure:
+    steps, gates, kept = result["search"]["gate_steps"], result["search"]["gates"], set(result["kept"])
+    figure = Figure((9.6, 3), layout="constrained")
+    plot = figure.subplots()
+    for label, colour in (("Dropped", _GREY), ("Kept", _BLUE)):
+        lines = [np.column_stack([steps, line]) for name, line in gates.items() if (name in kept) == (label == "Kept")]
+        # Hundreds of lines would add weight and nothing to see.
+        plot.add_collection(
+            LineCollection(lines[:: len(lines) // 100 + 1], colors=colour, linewidths=1, alpha=0.7, label=label)
+        )
+    plot.set(
+        xlabel="Search step", ylabel="Chance that the gate is open", xlim=(0, max(steps[-1], 1)), ylim=(-0.03, 1.03)
+    )
+    figure.legend(loc="outside right upper")
+    return figure
+
+
+def _calibration(result: Result) -> Figure:
+    figure = Figure((9.6, 3.2), layout="constrained")
+    plot = figure.subplots()
+    for name, colour in (("full", _GREY), ("pruned", _BLUE)):
+        bins = result[name]["calibration"]
+        plot.plot(
+            bins["predicted"],
+            np.subtract(bins["observed"], bins["predicted"]),
+            "o-",
+            color=colour,
+            label=name.capitalize(),
+        )
+    plot.axhline(0, color="black", linewidth=0.6)
+    plot.set(xlabel="Predicted click rate, in ten bins of equal size", ylabel="Observed minus predicted")
+    figure.legend(loc="outside right upper")
+    return figure
+
+
+def _notable(segments: Sequence[Result]) -> list[Result]:
+    return sorted(segments, key=lambda segment: (not segment["harmed"], -segment["rows"]))[:_MAX_ROWS]
+
+
+def _slices(verdict: Result, parts: Sequence[Result]) -> Figure:
+    figure, (plot,) = _rows_figure([f"{part['column']}={part['value']}" for part in parts], columns=1)
+    for row, part in enumerate(parts):
+        margin = part["interval"][1] - part["delta"]
+        plot.errorbar(part["delta"], row, xerr=margin, fmt="o", capsize=3, color=_RED if part["harmed"] else _BLUE)
+    plot.axvline(0, color="black", linewidth=0.6)
+    plot.axvline(verdict["tolerance"] * (-1 if verdict["metric"] == "auc" else 1), color=_RED, linestyle=":")
+    plot.set_xlabel(
+        f"Change in {words.metric_name(verdict['metric'])}, pruned minus full; the dotted line is the tolerance"
+    )
+    return figure
+
+
+def _rows_figure(labels: Sequence[str], columns: int) -> tuple[Figure, Any]:
+    figure = Figure((9.6, 0.9 + 0.24 * len(labels)), layout="constrained")
+    axes = figure.subplots(1, columns, sharey=True, squeeze=False)[0]
+    axes[0].set_yticks(range(len(labels)), [label if len(label) < 32 else f"{label[:30]}…" for label in labels])
+    axes[0].set_ylim(len(labels) - 0.4, -0.6)
+    return figure, axes

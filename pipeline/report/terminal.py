@@ -1,0 +1,107 @@
+"""The short version of each result."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from fieldcut.pipeline.data.dataset import Dataset
+from fieldcut.pipeline.report import words
+from fieldcut.pipeline.report.console import console, say
+from fieldcut.pipeline.storage import Location
+
+_MAX_LISTED = 60
+OUTCOME_COLOURS = {"safe": "green", "worse": "red", "inconclusive": "yellow"}
+
+
+def show_data(dataset: Dataset, generated: bool) -> None:
+    if generated:
+        say("No data was given, so this runs on generated demo clicks.")
+    splits = [
+        f"{name} {split.rows:,} rows ({split.positives / split.rows:.1%} positive)"
+        for name, split in dataset.splits.items()
+    ]
+    say(f"Split {dataset.split}. {', '.join(splits).capitalize()}.")
+    sizes = {name: table.bytes for name, table in dataset.schema.table_of.items()}
+    listed = set(
+        sorted(dataset.profile, key=lambda name: (not dataset.profile[name].flags, -sizes[name]))[:_MAX_LISTED]
+    )
+    rows = [
+        (
+            name,
+            profile.kind,
+            "" if profile.distinct is None else f"{profile.distinct:,}",
+            words.share(profile.null_share),
+            words.share(profile.unseen_share),
+            words.size(sizes[name]),
+            "; ".join(profile.flags),
+        )
+        for name, profile in dataset.profile.items()
+        if name in listed
+    ]
+    _table(["Field", "Kind", "Distinct>", "Null>", "Unseen>", "Table>", "Note"], rows)
+    if len(listed) < len(dataset.profile):
+        say(f"Shown: the flagged and the largest of {len(dataset.profile):,} fields. The run folder lists them all.")
+    if ignored := [name for name, spec in dataset.inferred.items() if spec["kind"] == "ignore"]:
+        say(f"Not used: {_names(ignored)}")
+
+
+def show_training(result: Mapping[str, Any], folder: Location) -> None:
+    valid, test = result["valid"], result["test"]
+    rows = [
+        (name, words.figure(valid[key]), words.figure(test[key]))
+        for key, name in words.QUALITIES.items()
+        if key in test
+    ]
+    _table(["", "Validation>", "Test>"], rows)
+    _show_warnings(result)
+    say(f"Wrote model/ and result.json to {folder}")
+
+
+def show_selection(result: Mapping[str, Any], folder: Location) -> None:
+    say()
+    say(words.cut_sentence(result), "bold")
+    say(f"Kept: {_names(result['kept'])}")
+    by_reason: dict[str, list[str]] = {}
+    for field in result["fields"]:
+        if not field["kept"]:
+            reason, _, covering = field["reason"].partition(" by ")
+            by_reason.setdefault(reason, []).append(field["name"] + f" (by {covering})" * bool(covering))
+    for reason, names in by_reason.items():
+        say(f"Dropped, {reason}: {_names(names)}")
+    if shrunk := [
+        f"{'/'.join(table['fields'])} ({table['rows_before']:,} to {table['rows']:,} rows)"
+        for table in result["shrunk"]
+    ]:
+        say(f"Shrunk: {_names(shrunk)}")
+    show_verdict(result, folder)
+
+
+def show_verdict(result: Mapping[str, Any], folder: Location) -> None:
+    verdict = result["verdict"]
+    _table(
+        ["Test rows, mean of seeds" if verdict else "", "Full>", "Pruned>", "Change>"], words.comparison_rows(result)
+    )
+    _show_warnings(result)
+    say(words.verdict_sentence(verdict), f"bold {OUTCOME_COLOURS[verdict['outcome']]}" if verdict else None)
+    say(f"Report: {folder / 'report.html'}")
+
+
+def _show_warnings(result: Mapping[str, Any]) -> None:
+    for warning in result.get("warnings", [])[-10:]:
+        say(f"Warning: {warning}", "yellow")
+
+
+def _names(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MAX_LISTED]) + f" and {len(names) - _MAX_LISTED:,} more" * (len(names) > _MAX_LISTED)
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A header that ends in > is aligned right."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        table.add_column(header.rstrip(">"), justify="right" if header.endswith(">") else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console.print(table)

@@ -1,0 +1,95 @@
+"""Figures and findings in words, shared by the terminal and the page."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_METRIC_NAMES = {"auc": "AUC", "ne": "normalised entropy"}
+
+
+def size(count: float) -> str:
+    power = min(int(math.log(max(count, 1), 1024)), 4)
+    return f"{count / 1024**power:,.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def figure(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.4f}"
+
+
+def share(value: float | None) -> str:
+    return "" if value is None else f"{value:.0%}"
+
+
+def change(entry: Mapping[str, Any]) -> str:
+    return "{:+.4f} ({:+.4f} to {:+.4f})".format(entry["delta"], *entry["interval"])
+
+
+def metric_name(key: str) -> str:
+    return _METRIC_NAMES[key]
+
+
+def cut_sentence(result: Mapping[str, Any]) -> str:
+    full, pruned = result["full"], result["pruned"]
+    if not result["dropped"] and not result["shrunk"]:
+        if result["budget"]["limits"]:
+            return "The full model already meets the budget, so every field stays."
+        return "No cut cleared the tolerance on validation rows, so every field stays. Raise budget.tolerance, or set a budget."
+    saved = 1 - pruned["embedding_bytes"] / full["embedding_bytes"]
+    return f"Keeping {pruned['fields']} of {full['fields']} fields saves {saved:.1%} of the embedding bytes."
+
+
+def verdict_sentence(verdict: Mapping[str, Any] | None) -> str:
+    if verdict is None:
+        return "No verdict: the cut was not retrained (verdict.seeds=0)."
+    sentences = [f"{verdict['outcome'].capitalize()}:"]
+    if verdict["changes"]:
+        seeds = f"{verdict['seeds']} seed{'s' * (verdict['seeds'] > 1)}"
+        sentences.append(
+            f"test {metric_name(verdict['metric'])} changes by {change(verdict['changes'][verdict['metric']])} over "
+            f"{seeds} and {verdict['rows']:,} rows, against a tolerance of {verdict['tolerance']:g}."
+        )
+    if verdict["blockers"] and verdict["outcome"] != "worse":
+        more = f" (and {len(verdict['blockers']) - 3} more)" * (len(verdict["blockers"]) > 3)
+        sentences.append(f"It cannot be called safe: {'; '.join(verdict['blockers'][:3])}{more}.")
+    if needs := [f"{count:,} {what.replace('_', ' ')}" for what, count in verdict["needs"].items()]:
+        sentences.append(f"About {' and '.join(needs)} would settle it.")
+    return " ".join(sentences)
+
+
+_MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "fields": ("Fields", "{:,}".format),
+    "embedding_bytes": ("Embedding tables", size),
+    "optimizer_bytes": ("Optimiser state", size),
+    "lookups_per_row": ("Lookups per row", "{:,.1f}".format),
+    "exchanged_bytes_per_row": ("Exchanged per row when sharded", size),
+    "read_bytes_per_row": ("Read per row", "{:,.1f} B".format),
+    "train_rows_per_second": ("Training, rows/s", "{:,.0f}".format),
+    "predict_rows_per_second": ("Prediction, rows/s", "{:,.0f}".format),
+}
+QUALITIES = {
+    "auc": "AUC",
+    "group_auc": "AUC per group",
+    "logloss": "Log loss",
+    "normalised_entropy": "Normalised entropy",
+    "click_ratio": "Predicted / observed clicks",
+    "calibration_error": "Calibration error",
+}
+
+
+def comparison_rows(result: Mapping[str, Any]) -> list[tuple[str, str, str, str]]:
+    """Name, full, pruned and change, for every quality and cost that the result has."""
+    full, pruned, rows = result["full"], result["pruned"], []
+    for key, name in QUALITIES.items():
+        if key in full:
+            before, after = full["mean"][key], pruned["mean"][key]
+            rows.append((name, figure(before), figure(after), "" if before is None else f"{after - before:+.4f}"))
+    for key, (name, show) in _MEASURES.items():
+        if full.get(key):
+            rows.append((name, show(full[key]), show(pruned[key]), f"{pruned[key] / full[key] - 1:+.0%}"))
+    return rows

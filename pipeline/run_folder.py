@@ -1,0 +1,103 @@
+"""The folder that a job writes to. The same job resumes in it, and a different one is turned away."""
+
+import fcntl
+import json
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from fieldcut import FieldcutError, __version__
+from fieldcut.configs.compose import as_plain
+from fieldcut.configs.jobs import PLACEMENT_KEYS, Job
+from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.storage import Location, load_document, redact, save_document
+
+CONFIG, RESULT = "config.yaml", "result.json"
+
+
+class RunFolder:
+    """Nothing is written before `claimed`, so a job that fails its checks can be mended and run to the same place."""
+
+    def __init__(self, command: str, job: Job, out: str | None, world: World) -> None:
+        self._world = world
+        self.location = world.from_leader(lambda: Location.of(out) if out else _fresh_name(command))
+        self._config = {"command": command} | json.loads(redact(json.dumps(as_plain(job))))
+        world.from_leader(self._check)
+
+    def __truediv__(self, name: str) -> Location:
+        return self.location / name
+
+    @contextmanager
+    def claimed(self, data_key: str) -> Iterator[None]:
+        """Holds the folder against other jobs. `data_key` stands for the content of the input."""
+        self._config["data_key"] = data_key
+        with self._locked():
+            self._world.from_leader(self._claim)
+            yield
+
+    def save(self, name: str, content: dict[str, Any]) -> None:
+        self._world.from_leader(lambda: save_document(self / name, content))
+
+    def load(self, name: str) -> dict[str, Any] | None:
+        return self._world.from_leader(lambda: load_document(self / name) if (self / name).exists() else None)
+
+    def provenance(self) -> dict[str, Any]:
+        command = redact(shlex.join(word for word in sys.argv if not word.startswith("out=")))
+        return {"fieldcut": __version__, "command": command, "ran_on": self._world.describe()}
+
+    def _claim(self) -> None:
+        self._check()
+        save_document(self / CONFIG, self._config)
+
+    def _check(self) -> None:
+        if not (self / CONFIG).exists():
+            if self.location.info().is_file or self.location.files():
+                raise FieldcutError(f"out={self.location} holds other files. Choose a new or empty folder.")
+            return
+        stored, wanted = _flat(load_document(self / CONFIG)), _flat(self._config)
+        keys = [key for key in dict.fromkeys([*wanted, *stored]) if key not in (*PLACEMENT_KEYS, "data_key")]
+        if changed := [key for key in keys if stored.get(key) != wanted.get(key)]:
+            reuse = f", with from_run={self.location} to reuse its search" * changed[0].startswith("budget.")
+            raise FieldcutError(
+                f"{self.location} holds a different run: {changed[0]} was {stored.get(changed[0])}. "
+                f"Choose another out={reuse}."
+            )
+        if wanted.get("data_key", stored.get("data_key")) != stored.get("data_key"):
+            raise FieldcutError(f"The input has changed since {self.location} was written. Choose another out=.")
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        if self.location.scheme or not self._world.leads:
+            yield
+            return
+        self.location.filesystem.create_dir(self.location.path)
+        descriptor = os.open(self.location.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise FieldcutError(f"Another job is writing to {self.location}. Choose another out=.") from None
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def copy_folder(source: Location, target: Location, last: str) -> None:
+    """The file named `last`, which marks the folder as whole, is copied last."""
+    for info in sorted(source.files(), key=lambda info: info.base_name == last):
+        source.at(info.path).copy_to(target / info.path.removeprefix(f"{source.path}/"))
+
+
+def _fresh_name(command: str) -> Location:
+    return Location.of(f"runs/{command}-{time.strftime('%Y%m%d-%H%M%S')}")
+
+
+def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in config.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

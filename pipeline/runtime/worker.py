@@ -1,0 +1,78 @@
+"""One rank of a job. The launcher runs this module."""
+
+import errno
+import importlib
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+from fieldcut import FieldcutError
+from fieldcut.pipeline.runtime import stack
+from fieldcut.pipeline.runtime.launcher import JOB_FILE
+from fieldcut.pipeline.storage import redact
+
+
+def main(folder: Path, size: int, rank: int) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    try:
+        _run(folder, size, rank)
+    except Exception as error:
+        report = folder / f"report-{rank}"
+        report.write_text(redact(_describe(error)))
+        report.rename(folder / f"failure-{time.time_ns()}")
+        return 1
+    return 0
+
+
+def quiet_libraries() -> None:
+    """TorchRec warns about its own internals on every run."""
+    warnings.filterwarnings("ignore", category=FutureWarning)
+    warnings.filterwarnings("ignore", module=r"torchrec|fbgemm_gpu|torch\.distributed")
+    logging.disable(logging.WARNING)
+
+
+def _run(folder: Path, size: int, rank: int) -> None:
+    command, job, overrides = pickle.loads((folder / JOB_FILE).read_bytes())
+    sys.argv = ["fieldcut", command, *overrides]
+    quiet_libraries()
+    try:
+        module = importlib.import_module(f"fieldcut.pipeline.commands.{command}")
+    except (ImportError, OSError, AttributeError, RuntimeError) as error:
+        raise FieldcutError(stack.explain_import_failure(error)) from None
+    from fieldcut.pipeline.report.console import console, say
+    from fieldcut.pipeline.runtime.world import World
+
+    console.quiet = rank > 0
+    world = World.join(rank, size, job.device, folder / "rendezvous")
+    say(f"fieldcut {command}: {world.describe()}", "dim")
+    module.run(job, world)
+    world.gather(None)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, FieldcutError):
+        return str(error)
+    if isinstance(error, OSError):
+        cure = " Free some space, or move `out` or `cache`." * (error.errno == errno.ENOSPC)
+        return f"{error}{cure}"
+    return f"Unexpected error. Please report it.\n{traceback.format_exc()}"
+
+
+def _exit_with_launcher() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    status = main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    sys.stdout.flush()
+    # A normal exit can wait on a collective that a failed rank will never join.
+    os._exit(status)

@@ -1,0 +1,74 @@
+"""This process's place among the ranks, and how they share work and results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fieldcut import FieldcutError
+from fieldcut.pipeline.report.console import progress
+
+T, R = TypeVar("T"), TypeVar("R")
+# Ranks wait for each other while one reads a large file. The launcher, not a timeout, notices a dead rank.
+_PATIENCE = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class World:
+    """`objects` is a gloo group for Python objects, which NCCL would route through the GPUs."""
+
+    rank: int
+    size: int
+    device: torch.device
+    objects: Any
+
+    @classmethod
+    def join(cls, rank: int, size: int, device: str, rendezvous: Path) -> "World":
+        gpus = torch.cuda.device_count() if device != "cpu" else 0
+        if device == "cuda" and not gpus:
+            raise FieldcutError("device=cuda, but torch sees no GPU. Run `fieldcut doctor`, or set device=cpu.")
+        if 0 < gpus < size:
+            raise FieldcutError(f"workers={size}, but there are {gpus} GPUs. Lower workers, or set device=cpu.")
+        place = torch.device("cuda", rank) if gpus else torch.device("cpu")
+        if gpus:
+            torch.cuda.set_device(place)
+        dist.init_process_group("nccl" if gpus else "gloo", rendezvous.as_uri(), _PATIENCE, size, rank)
+        return cls(rank, size, place, dist.new_group(backend="gloo", timeout=_PATIENCE))
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def describe(self) -> str:
+        workers = f"{self.size} worker{'s' * (self.size > 1)}"
+        if self.device.type == "cuda":
+            return f"{workers}, one per GPU ({torch.cuda.get_device_name()}), with NCCL"
+        return f"{workers} on CPU, with gloo"
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.objects)
+        return values
+
+    def from_leader(self, compute: Callable[[], T]) -> T:
+        """Compute on rank 0 alone. The others wait, and get its result."""
+        return self.gather(compute() if self.leads else None)[0]  # type: ignore[return-value]
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.rank :: self.size]
+
+    def map(self, function: Callable[[T], R], items: Sequence[T], title: str | None = None) -> list[R]:
+        """Each rank computes its share, and all get every result, in order."""
+        results = []
+        with progress(title, len(self.share(items))) as advance:
+            for item in self.share(items):
+                results.append(function(item))
+                advance()
+        of_ranks = self.gather(results)
+        return [of_ranks[index % self.size][index // self.size] for index in range(len(items))]

@@ -1,0 +1,133 @@
+"""Paths and URLs behind one interface, and the versioned documents stored at them."""
+
+import hashlib
+import json
+import posixpath
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import yaml
+from pyarrow import fs
+
+from fieldcut import FieldcutError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or folder on disk or in an object store. It prints without credentials."""
+
+    filesystem: fs.FileSystem
+    path: str
+    scheme: str = ""
+
+    @classmethod
+    def of(cls, text: str | Path) -> "Location":
+        scheme, separator, _ = str(text).partition("://")
+        if not separator:
+            return cls(fs.LocalFileSystem(), str(Path(text).expanduser().absolute()))
+        try:
+            filesystem, path = fs.FileSystem.from_uri(text)
+        except (pa.ArrowException, OSError) as error:
+            raise FieldcutError(redact(f"Cannot open {text}: {error}")) from None
+        return cls(filesystem, path.rstrip("/"), "" if scheme == "file" else f"{scheme}://")
+
+    def __str__(self) -> str:
+        return self.scheme + self.path
+
+    def __truediv__(self, name: str) -> "Location":
+        return self.at(posixpath.normpath(posixpath.join(self.path, name)))
+
+    def at(self, path: str) -> "Location":
+        return Location(self.filesystem, path, self.scheme)
+
+    @property
+    def parent(self) -> "Location":
+        return self.at(posixpath.dirname(self.path))
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    def info(self) -> fs.FileInfo:
+        return self.filesystem.get_file_info(self.path)
+
+    def exists(self) -> bool:
+        return self.info().type != fs.FileType.NotFound
+
+    def is_folder(self) -> bool:
+        return self.info().type == fs.FileType.Directory
+
+    def files(self) -> list[fs.FileInfo]:
+        found = self.filesystem.get_file_info(fs.FileSelector(self.path, recursive=True, allow_not_found=True))
+        return [info for info in found if info.is_file]
+
+    def open(self) -> pa.NativeFile:
+        return self.filesystem.open_input_file(self.path)
+
+    def read_bytes(self) -> bytes:
+        with self.open() as file:
+            return file.read()
+
+    @contextmanager
+    def writing(self) -> Iterator[pa.NativeFile]:
+        """A stream whose file appears whole or not at all."""
+        partial = self.parent / f".{self.name}.{uuid.uuid4().hex}.partial"
+        if not self.scheme:
+            self.filesystem.create_dir(self.parent.path)
+        try:
+            with self.filesystem.open_output_stream(partial.path, compression=None) as stream:
+                yield stream
+            self.filesystem.move(partial.path, self.path)
+        finally:
+            if partial.exists():
+                self.filesystem.delete_file(partial.path)
+
+    def write_bytes(self, data: bytes) -> None:
+        with self.writing() as stream:
+            stream.write(data)
+
+    def copy_to(self, target: "Location") -> None:
+        with self.open() as source, target.writing() as stream:
+            shutil.copyfileobj(source, stream, 2**22)
+
+
+def redact(text: str) -> str:
+    """Remove the keys from any URL in the text."""
+    return re.sub(r"://[^\s/@:]+:[^\s@]+@", "://", text)
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, default=str, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def save_document(location: Location, content: dict[str, Any]) -> None:
+    """Write JSON or YAML, as the file's name says, stamped with the format version."""
+    content = {"format_version": FORMAT_VERSION} | content
+    if location.name.endswith(".json"):
+        text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+    else:
+        text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
+    location.write_bytes(text.encode())
+
+
+def load_document(location: Location) -> dict[str, Any]:
+    try:
+        content = (json.loads if location.name.endswith(".json") else yaml.safe_load)(location.read_bytes())
+    except FileNotFoundError:
+        raise FieldcutError(f"{location} does not exist. Check the path.") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise FieldcutError(f"{location} cannot be read: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise FieldcutError(f"{location} must hold keys and values at its top level.")
+    if content.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise FieldcutError(f"{location} has a format that this release does not know. Upgrade fieldcut.")
+    return content

@@ -1,0 +1,64 @@
+"""Validation or test rows, and a network's scores for them, gathered from all ranks in one fixed order."""
+
+import numpy as np
+import pyarrow as pa
+
+from fieldcut.pipeline.data.batches import Loader, scoring_rows
+from fieldcut.pipeline.data.dataset import Dataset
+from fieldcut.pipeline.data.pieces import SEGMENT
+from fieldcut.pipeline.data.schema import Schema
+from fieldcut.pipeline.data.times import day_names
+from fieldcut.pipeline.data.values import Array, segment_names
+from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.training.network import ClickNetwork
+from fieldcut.selection.metrics import summarise
+
+
+class Holdout:
+    """At most `limit` rows of a split, spread evenly over it. `weights` include the correction for downsampling."""
+
+    def __init__(self, dataset: Dataset, split: str, world: World, limit: int | None = None) -> None:
+        self._lanes, self._world, self._limit = dataset.lanes(split, world), world, limit
+        self._negative_weight = dataset.negative_weights[split]
+        windows = list(self._lanes.windows(["label", "weight", *dataset.extras], 2**16, stop=limit))
+        self.numbers, rows = self._gathered(
+            np.concatenate([window.numbers for window in windows]), pa.concat_tables(window.rows for window in windows)
+        )
+        self.labels = rows["label"].to_numpy()
+        self.weights = rows["weight"].to_numpy() * np.where(self.labels > 0, 1.0, self._negative_weight)
+        self.groups = rows["group"].to_numpy() if "group" in dataset.extras else None
+        self.days = day_names(rows["day"].to_numpy()) if "day" in dataset.extras else None
+        self.segments = {
+            name.removeprefix(SEGMENT): segment_names(rows[name]) for name in dataset.extras if name.startswith(SEGMENT)
+        }
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def loader(self, schema: Schema) -> Loader:
+        return Loader(self._lanes, schema, self._world.device, self._negative_weight)
+
+    def leading(self, rows: int) -> Array:
+        """Marks the rows that `loader(...).batches(..., stop=rows)` yields."""
+        own = np.concatenate([window.numbers for window in self._lanes.windows(["label"], 2**16, stop=rows)])
+        return np.isin(self.numbers, np.concatenate(self._world.gather(own)))
+
+    def score(self, network: ClickNetwork) -> Array:
+        numbers, scores = [], []
+        for batch in self.loader(network.schema).batches(
+            self._world.size * scoring_rows(network.schema), stop=self._limit
+        ):
+            scores.append(network.predict(batch.features, len(batch.labels)).cpu().numpy())
+            numbers.append(batch.row_keys.cpu().numpy())
+        return self._gathered(np.concatenate(numbers), pa.table({"score": np.concatenate(scores)}))[1][
+            "score"
+        ].to_numpy()
+
+    def metrics(self, scores: Array) -> dict[str, float | None]:
+        return summarise(self.labels, scores, self.weights, self.groups)
+
+    def _gathered(self, numbers: Array, rows: pa.Table) -> tuple[Array, pa.Table]:
+        of_ranks = self._world.gather((numbers, rows))
+        numbers = np.concatenate([pair[0] for pair in of_ranks])
+        order = np.argsort(numbers)
+        return numbers[order], pa.concat_tables(pair[1] for pair in of_ranks).take(order)

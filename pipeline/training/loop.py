@@ -1,0 +1,50 @@
+"""The one training loop."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+from fieldcut import FieldcutError
+from fieldcut.selection.ranks import rank_count, sum_over_ranks
+
+B = TypeVar("B")
+# Reading a loss makes a GPU wait, so losses are checked in bulk.
+_CHECK_EVERY = 16
+
+
+def train_steps(
+    batches: Iterable[B],
+    loss_share: Callable[[B], torch.Tensor],
+    parameters: Sequence[torch.nn.Parameter],
+    optimiser: torch.optim.Optimizer,
+) -> Iterator[int]:
+    """Take a step per batch and yield its number, from 1. The caller stops by leaving the loop.
+
+    `loss_share` is this rank's part of the global batch's mean loss. `parameters` are those that every rank holds.
+    """
+    ranks, losses = rank_count(), []
+    for step, batch in zip(itertools.count(1), batches):
+        optimiser.zero_grad()
+        loss = loss_share(batch)
+        # TorchRec divides the tables' gradients by the number of ranks.
+        (loss * ranks).backward()
+        if ranks > 1:
+            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+            torch._foreach_div_(gradients, ranks)
+            sum_over_ranks(gradients)
+        optimiser.step()
+        losses.append(loss.detach())
+        if len(losses) == _CHECK_EVERY:
+            finite, losses = torch.stack(losses).isfinite().tolist(), []
+            if not all(finite):
+                raise diverged(step - _CHECK_EVERY + 1 + finite.index(False))
+        yield step
+
+
+def diverged(step: int) -> FieldcutError:
+    return FieldcutError(
+        f"The loss is not finite at step {step}. Lower train.learning_rate or train.table_learning_rate, "
+        "or check the weights in the data."
+    )

@@ -1,0 +1,1 @@
+"""TorchX components and the `local_cuda` scheduler. Nothing here imports torch."""

@@ -1,0 +1,42 @@
+"""A TorchX scheduler that runs a job on this machine, attached to the user's terminal."""
+
+import logging
+import os
+import signal
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from torchx.schedulers.local_scheduler import CWDImageProvider, LocalScheduler, ReplicaParam
+from torchx.specs import AppStatus
+
+from fieldcut.configs.jobs import PARENT_VARIABLE
+
+
+class LocalCudaScheduler(LocalScheduler):
+    """The launcher that it starts runs one worker per GPU, or one on the CPU."""
+
+    def __init__(self, session_name: str) -> None:
+        super().__init__(session_name, CWDImageProvider, extra_paths=[sysconfig.get_path("scripts")])
+        # The launcher reports its own failure, so TorchX's status dump and log folder notes would only bury it.
+        logging.getLogger("torchx.cli.cmd_run").addFilter(lambda record: not isinstance(record.msg, AppStatus))
+        logging.getLogger("torchx.schedulers.local_scheduler").setLevel(logging.WARNING)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                # Leaving the runner stops the job. TorchX's own handler does so too, but with a traceback.
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+    def _get_replica_output_handles(self, replica_params: ReplicaParam) -> tuple[None, None, None]:
+        return None, None, None
+
+    def _get_replica_env(self, replica_params: ReplicaParam) -> dict[str, str]:
+        return {**super()._get_replica_env(replica_params), PARENT_VARIABLE: str(os.getpid())}
+
+    def log_iter(self, *args: Any, **kwargs: Any) -> Iterable[str]:
+        return ()
+
+
+def create_scheduler(session_name: str, **_: Any) -> LocalCudaScheduler:
+    return LocalCudaScheduler(session_name)

@@ -1,0 +1,14 @@
+"""`torchx run -s local_cuda torchx_components/predict.py KEY=VALUE ...`"""
+
+from torchx import specs
+
+from fieldcut.torchx_components import app
+
+
+def py(*overrides: str) -> specs.AppDef:
+    """Score raw rows with a trained click model.
+
+    Args:
+        overrides: settings as key=value, the same as for `fieldcut predict`
+    """
+    return app.launcher_app("predict", overrides)

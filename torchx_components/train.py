@@ -1,0 +1,14 @@
+"""`torchx run -s local_cuda torchx_components/train.py KEY=VALUE ...`"""
+
+from torchx import specs
+
+from fieldcut.torchx_components import app
+
+
+def py(*overrides: str) -> specs.AppDef:
+    """Train one click model.
+
+    Args:
+        overrides: settings as key=value, the same as for `fieldcut train`
+    """
+    return app.launcher_app("train", overrides)
