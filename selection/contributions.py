@@ -31,8 +31,8 @@ class Pooled:
     layers: Sequence[KeyedTensor]
     gates: FieldGates
 
-    def contributions(self, columns: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
-        """With only `columns` open: the logits, and their contributions followed by a column of ones."""
+    def contributions(self, columns: Sequence[int], closed: Sequence[int] = ()) -> tuple[torch.Tensor, torch.Tensor]:
+        """With only `columns` open: the logits, and the contributions of `closed`, of `columns` and of a constant."""
         first = self.layers[0]
         rows, fields = len(self.probe.labels), len(self.gates.index)
         scales = first.values().new_zeros(fields * len(self.layers))
@@ -45,7 +45,7 @@ class Pooled:
             ]
             logits = self.probe.head(with_values(first, sum(gated[1:], gated[0])))
             (slopes,) = torch.autograd.grad(logits.sum(), scales)
-        return logits.detach(), torch.cat([slopes[:, list(columns)], slopes.new_ones(rows, 1)], dim=1)
+        return logits.detach(), torch.cat([slopes[:, [*closed, *columns]], slopes.new_ones(rows, 1)], dim=1)
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ class Price:
 class Surrogate:
     """A second-order model of the validation loss as a function of the open columns' scales."""
 
-    def __init__(self, columns: Sequence[int], device: torch.device) -> None:
-        self.columns = list(columns)
+    def __init__(self, columns: Sequence[int], closed: Sequence[int], device: torch.device) -> None:
+        self.columns, self._closed = list(columns), list(closed)
         self._position = {column: position for position, column in enumerate(columns)}
-        size = len(self.columns) + 1
+        size = len(closed) + len(columns) + 1
         self._sums = [torch.zeros(shape, dtype=torch.float64, device=device) for shape in ((size, size), size, 2)]
 
     def observe(self, probe: Probe, logits: torch.Tensor, contributions: torch.Tensor) -> None:
@@ -78,10 +78,17 @@ class Surrogate:
         sum_over_ranks(self._sums)
         curvature, slope, (weight, squared_weight) = (total.cpu().numpy() for total in self._sums)
         self.rows = float(weight**2 / squared_weight)
-        self._sizes, self._correlation = _standardise(curvature / weight)
-        self._inverse = np.linalg.inv(self._correlation + _RIDGE * np.eye(len(slope)))
-        self._scales = self._sizes.copy()
-        self._corrections = self._inverse @ (slope / weight / self._sizes)
+        sizes, correlation = _standardise(curvature / weight)
+        slope, shut = slope / weight / sizes, len(self._closed)
+        self._scales, self._correlation = sizes[shut:], correlation[shut:, shut:]
+        self._inverse = np.linalg.inv(self._correlation + _RIDGE * np.eye(len(self._scales)))
+        self._corrections = self._inverse @ slope[shut:]
+
+        # What each closed column would gain, at its best scale, beyond what the open ones can give.
+        overlap = correlation[:shut, shut:]
+        novelty = 1 + _RIDGE - np.sum(overlap @ self._inverse * overlap, axis=1)
+        gains = (slope[:shut] - overlap @ self._corrections).clip(0) ** 2 / (2 * novelty)
+        self.gains = dict(zip(self._closed, gains.tolist(), strict=True))
 
     def price(self, columns: Sequence[int]) -> Price:
         block = [self._position[column] for column in columns]

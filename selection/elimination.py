@@ -1,18 +1,22 @@
 """The default search: AutoField's gates, closed for good a few at a time while the model keeps training."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from fieldcut.selection.budget import weigh
 from fieldcut.selection.contributions import Pooled
 from fieldcut.selection.costs import Ledger, Move
-from fieldcut.selection.curve import Step
+from fieldcut.selection.curve import Step, value_per_cost
 from fieldcut.selection.gates import with_values
 from fieldcut.selection.round import Round
 from fieldcut.selection.selector import Probe, Selector
+
+_BENCH, _BENCH_RATE = 6, 0.5
+_MAX_RETURNS, _RETURN_MARGIN = 12, 1.0
 
 
 class Elimination(Selector):
@@ -30,18 +34,28 @@ class Elimination(Selector):
         self._taken: list[Step] = []
         self._surprises: dict[Move, float] = {}
         self._next_round = warm_up * self.steps
-        # The controller: how likely each field is to be dropped from a row, relative to the row's own drop rate.
-        self._risk = torch.zeros(len(self.fields), device=self.device)
-        self._risk[[self.gates.index[name] for unit in self._units for name in unit]] = 1
-        self._open = torch.ones_like(self._risk)
+        self._returned: set[Move] = set()
+        # The controller. An open field is dropped from a row at the row's own rate, unless it must stay.
+        # A closed field that looks worth having back is shown to a few rows, so that the model remembers it.
+        self._open = torch.ones(len(self.fields), device=self.device)
+        self._droppable = self._mask(name for unit in self._units for name in unit)
+        self._on_bench = torch.zeros_like(self._open)
 
     def gate_values(self, row_keys: torch.Tensor) -> torch.Tensor:
         # A Gumbel gate at temperature 0 is this Bernoulli draw.
-        drop_rates = self.noise(row_keys, stream=1, per_field=False) * (1 - self._min_keep)
-        return (self.noise(row_keys) > drop_rates * self._risk) * self._open
+        return (self.noise(row_keys) < self._keep_rates(self.noise(row_keys, stream=1, per_field=False))).float()
 
     def keep_probabilities(self) -> torch.Tensor:
-        return (1 - self._risk * (1 - self._min_keep) / 2) * self._open
+        return self._keep_rates(0.5)
+
+    def _keep_rates(self, harshness: torch.Tensor | float) -> torch.Tensor:
+        drop_rate = harshness * (1 - self._min_keep)
+        return self._open * (1 - drop_rate * self._droppable) + self._on_bench * harshness * _BENCH_RATE
+
+    def _mask(self, names: Iterable[str]) -> torch.Tensor:
+        mask = torch.zeros(len(self.fields), device=self.device)
+        mask[[self.gates.index[name] for name in names]] = 1
+        return mask
 
     def restrict(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
         return self._within(features, self._ledger.rows)
@@ -88,10 +102,29 @@ class Elimination(Selector):
         halved = self._ledger.rows | {move.table: move.rows for move in moves if move.table}
         batches = (self._pool(probe, halved) for probe in probes)
         played = Round(self, self._ledger, moves, batches, self._surprises)
-        for step in played.best_steps(self._quota(self._moves_left())):
-            self._ledger.apply(step.move)
-            self._open[[self.gates.index[name] for name in step.move.fields]] = 0
-            self._taken.append(step)
+        steps = played.best_steps(self._quota(self._moves_left()))
+        last = value_per_cost(steps[-1].worth, weigh(self._ledger.saving(steps[-1].move), self.rates))
+        values = {step: self._value_of_return(step.move, played) for step in self._taken if step.move.fields}
+        bench = [step for step in sorted(values, key=values.__getitem__, reverse=True) if values[step] > 0][:_BENCH]
+        best = next((step for step in bench if step.move not in self._returned), None)
+        if best and values[best] > _RETURN_MARGIN * last and len(self._returned) < _MAX_RETURNS:
+            # It went because other fields covered it, and those have gone since. It now leaves later on the curve.
+            self._ledger.reopen(best.move.fields)
+            self._returned.add(best.move)
+            self._taken.remove(best)
+            bench.remove(best)
+        else:
+            for step in steps:
+                self._ledger.apply(step.move)
+            self._taken += steps
+        self._open = self._mask(self._ledger.open)
+        self._on_bench = self._mask(name for step in bench for name in step.move.fields)
+
+    def _value_of_return(self, move: Move, played: Round) -> float:
+        self._ledger.reopen(move.fields)
+        cost = weigh(self._ledger.saving(move), self.rates)
+        self._ledger.apply(move)
+        return value_per_cost(sum(map(played.gain, move.fields)), cost)
 
     def _pool(self, probe: Probe, halved: dict[str, int]) -> Pooled:
         pooled = probe.pooled(self.restrict(probe.features))

@@ -39,7 +39,7 @@ class Round:
         surprises: dict[Move, float],
     ) -> None:
         self._fields, self._surprises = selector.fields, surprises
-        index = selector.gates.index
+        self._index = index = selector.gates.index
         halving = {name for move in moves if move.table for name in ledger.users(move.table)}
         heads = {name: index[name] for name in self._fields if name in ledger.open}
         tails = {name: len(index) + index[name] for name in heads if name in halving}
@@ -53,15 +53,20 @@ class Round:
         self._open = [*heads.values(), *tails.values()]
         self._tried: dict[tuple[Move, ...], tuple[float, float]] = {}
 
-        self._surrogate, self._trial = Surrogate(self._open, selector.device), Trial()
+        closed = [index[name] for name in self._fields if name not in heads]
+        self._surrogate, self._trial = Surrogate(self._open, closed, selector.device), Trial()
         rows_wanted = max(_TRIAL_ROWS, _TRIAL_ROWS_PER_COLUMN * len(self._open))
         for batch in batches:
-            logits, contributions = batch.contributions(self._open)
+            logits, contributions = batch.contributions(self._open, closed)
             self._surrogate.observe(batch.probe, logits, contributions)
             if rows_wanted > 0:
                 self._trial.add(batch, logits)
                 rows_wanted -= batch.probe.features.stride() * rank_count()
         self._surrogate.fit()
+
+    def gain(self, name: str) -> float:
+        """The fall in log loss from opening a closed field again, less what chance alone would give."""
+        return self._surrogate.gains[self._index[name]] - 2 / self._surrogate.rows
 
     def best_steps(self, quota: int) -> list[Step]:
         """Between one and `quota` steps, cheapest first."""

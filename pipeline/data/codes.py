@@ -11,11 +11,11 @@ _QUANTITY_WORDS = {
     *("days", "hours", "minutes", "seconds", "duration", "size", "length", "score", "rate", "ratio", "rank"),
 }
 # Up to here a numeric field gives every value a row of its own, so a wrong guess costs little.
-_FEW_VALUES = 24
+_FEW_VALUES = 128
 
 
 def holds_codes(name: str, numbers: Array, labels: Array) -> bool:
-    """By the name if it tells, then by how click rates and counts vary between neighbouring values."""
+    """By the name if it tells, then by how click rates vary between neighbouring values, then by their counts."""
     known = np.isfinite(numbers)
     numbers, labels = numbers[known], labels[known]
     if not len(numbers) or (numbers % 1).any():
@@ -24,36 +24,52 @@ def holds_codes(name: str, numbers: Array, labels: Array) -> bool:
     if bool(words & _CODE_WORDS) != bool(words & _QUANTITY_WORDS):
         return bool(words & _CODE_WORDS)
     values, index, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    if len(values) <= 2 or np.abs(values).max() > 2**53:
+    is_row_number = (np.diff(numbers) > 0).all()
+    if len(values) <= 2 or np.abs(values).max() > 2**53 or is_row_number:
         return True
-    if (np.diff(numbers) > 0).all():
-        return True  # A row number.
+    is_dense = np.mean(np.diff(values) == 1) > 0.8
+    if not is_dense and np.mean(numbers == 0) > 0.5:
+        return False  # An amount that most rows do not have.
     by_clicks = _clicks_jump(np.bincount(index, labels), counts)
     if by_clicks is not None:
         return by_clicks
+    if is_dense and _counts_jump(counts):
+        return True
     return len(values) > _FEW_VALUES and not _thins_out(values, counts)
 
 
 def _clicks_jump(clicks: Array, counts: Array) -> bool | None:
-    """True if neighbours' click rates differ as much as any two values' do, False if they follow a trend,
-    and None if the labels cannot tell."""
-    rate = clicks.sum() / counts.sum()
-    if rate in (0, 1):
+    """True if click rates differ mostly within runs of neighbouring values, False if they differ mostly between
+    those runs, and None if the labels cannot tell."""
+    runs = min(max(len(counts) // 3, 1), 16)
+    reach = np.cumsum(np.sqrt(counts))
+    run_of = np.unique(((reach - np.sqrt(counts) / 2) * runs // reach[-1]), return_inverse=True)[1]
+    run_clicks, run_counts = np.bincount(run_of, clicks), np.bincount(run_of, counts)
+    within = _chi_square(clicks, counts, (run_clicks / run_counts)[run_of])
+    between = _chi_square(run_clicks, run_counts, clicks.sum() / counts.sum())
+    within_freedom, between_freedom = max(len(counts) - len(run_counts), 1), len(run_counts) - 1
+    if not between_freedom:
         return None
-    surprise = (clicks - counts * rate) / np.sqrt(counts * rate * (1 - rate))
-    # Capping keeps a few very common values, such as a quantity's 0, from deciding alone.
-    surprise = surprise.clip(-6, 6)
-    spread, trend = np.mean(surprise**2) - 1, np.mean(surprise[1:] * surprise[:-1])
-    noise = 1 / np.sqrt(len(counts))
-    if spread > 6 * noise and trend < 0.3 * spread:
+    excess = within - within_freedom
+    if excess > 5 * np.sqrt(2 * within_freedom) and excess > between:
         return True
-    tenths = np.cumsum(counts) * 10 // (counts.sum() + 1)
-    rows = np.bincount(tenths, counts)
-    deviations = (np.bincount(tenths, clicks) - rows * rate) ** 2 / (rows.clip(1) * rate * (1 - rate))
-    return False if deviations.sum() > 40 * (1 + max(spread, 0)) or trend > 4 * noise * (1 + abs(spread)) else None
+    return False if between / between_freedom > 5 * max(within / within_freedom, 1) else None
+
+
+def _chi_square(clicks: Array, counts: Array, rates: Array) -> float:
+    # The floor keeps one click on a rare value, where clicks are rare, from passing for an effect.
+    return float(np.sum((clicks - counts * rates) ** 2 / (counts * rates * (1 - rates)).clip(0.2)))
+
+
+def _counts_jump(counts: Array) -> bool:
+    """A quantity's counts rise and fall smoothly."""
+    common = np.minimum(counts[2:], counts[:-2]) >= 20
+    bends = np.abs(np.diff(np.log(counts), 2))[common]
+    return len(bends) >= 8 and bool(np.median(bends) > 0.8)
 
 
 def _thins_out(values: Array, counts: Array) -> bool:
-    """Quantities have a tail, where codes fill their range."""
-    position = (np.repeat(values, counts) - values[0]) / (values[-1] - values[0])
-    return bool(np.mean(position > 0.9) < 0.01 and np.mean(np.diff(values) == 1) < 0.995) or values[0] < -1
+    """Quantities have a tail or go below zero, where codes fill their range."""
+    near_top = values > values[0] + 0.9 * (values[-1] - values[0])
+    has_gaps = np.mean(np.diff(values) == 1) < 0.995
+    return bool((counts[near_top].sum() < 0.01 * counts.sum() and has_gaps) or values[0] < -1)

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from fieldcut import FieldcutError
 from fieldcut.pipeline.report.console import progress
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 # Ranks wait for each other while one reads a large file. The launcher, not a timeout, notices a dead rank.
 _PATIENCE = timedelta(days=1)
 

@@ -1,0 +1,59 @@
+"""Run fieldcut's own stages in this process, on the shared splits. Each training is done once and remembered."""
+
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from fieldcut.pipeline.runtime.worker import quiet_libraries
+
+quiet_libraries()
+
+from fieldcut.configs.compose import compose_job  # noqa: E402
+from fieldcut.pipeline.budgeting import plan_budget  # noqa: E402
+from fieldcut.pipeline.cache import Cache  # noqa: E402
+from fieldcut.pipeline.data.preparation import prepare  # noqa: E402
+from fieldcut.pipeline.report.console import console  # noqa: E402
+from fieldcut.pipeline.runtime.world import World  # noqa: E402
+from fieldcut.pipeline.storage import Location  # noqa: E402
+from fieldcut.pipeline.training.search import run_search, search_steps  # noqa: E402
+from fieldcut.pipeline.training.trials import Trials  # noqa: E402
+
+SEEDS = (0, 1, 2)
+WORK = Path(os.environ.get("FIELDCUT_BENCH", "runs/benchmarks"))
+
+console.quiet = True
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+WORLD = World.join(0, 1, "auto", Path(tempfile.mkdtemp()) / "rendezvous")
+
+
+def split_path(name, split):
+    return Path(os.environ["FIELDCUT_DATA"], "splits", name, f"{split}.parquet")
+
+
+def given_splits(name):
+    return [f"data.{split}={split_path(name, split)}" for split in ("train", "valid", "test")]
+
+
+class Bench:
+    def __init__(self, *overrides):
+        self.overrides = [*overrides, "train.tensorboard=false"]
+        job = compose_job("select", self.overrides)
+        self.dataset = prepare(job.data, None, Cache(), WORLD)
+        self.trials = Trials(self.dataset, job, WORLD, [Location.of(WORK)])
+
+    def train(self, cut=None, seed=0):
+        return self.trials.get(self.dataset.schema.cut(cut) if cut else self.dataset.schema, seed, "")
+
+    def auc(self, cut=None, split="test", seeds=SEEDS):
+        return statistics.fmean(self.train(cut, seed).record[split]["auc"] for seed in seeds)
+
+    def search(self, *overrides, seed=0):
+        """The search, the costs, and the search's time over that of an ordinary training."""
+        job = compose_job("select", [*self.overrides, *overrides, f"seed={seed}"])
+        schema, costs, budget = plan_budget(self.dataset, job.budget)
+        training, learner = self.train(seed=seed).record["training"], self.trials.learner(schema, seed)
+        started = time.perf_counter()
+        found = run_search(learner, self.trials.valid, costs, budget, job, search_steps(job, learner, training["steps"]))
+        return found.under(budget, costs), costs, (time.perf_counter() - started) / training["seconds"]

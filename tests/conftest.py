@@ -1,0 +1,69 @@
+import importlib
+import json
+import os
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+
+from fieldcut.configs.compose import compose_job
+from fieldcut.pipeline.cache import Cache
+from fieldcut.pipeline.data.demo import demo_rows
+from fieldcut.pipeline.data.preparation import prepare
+from fieldcut.pipeline.runtime.world import World
+from tests.helpers import write
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    os.environ["FIELDCUT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
+
+
+@pytest.fixture(scope="session")
+def world(environment, tmp_path_factory):
+    """One real CPU rank in the test process."""
+    return World.join(0, 1, "cpu", tmp_path_factory.mktemp("world") / "rendezvous")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if "FIELDCUT_DATA" not in os.environ:
+        pytest.skip("set FIELDCUT_DATA to the folder of public samples")
+    return Path(os.environ["FIELDCUT_DATA"])
+
+
+@pytest.fixture(scope="session")
+def clicks(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("clicks") / "clicks.parquet", demo_rows(12_000))
+
+
+@pytest.fixture(scope="session")
+def run(world):
+    """Run a command in this process. Returns its result.json, if it wrote one."""
+
+    def run(command, *overrides, **keys):
+        job = compose_job(command, [*overrides, *(f"{key}={value}" for key, value in keys.items())])
+        importlib.import_module(f"fieldcut.pipeline.commands.{command}").run(job, world)
+        result = Path(str(keys.get("out")), "result.json")
+        return json.loads(result.read_text()) if result.exists() else None
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def prepared(world):
+    """Prepare a data set in this process."""
+
+    def prepared(path, *overrides):
+        job = compose_job("prepare", [f"data.path={path}"] * bool(path) + list(overrides))
+        return prepare(job.data, job.tables, Cache(job.cache), world)
+
+    return prepared

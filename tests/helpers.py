@@ -1,0 +1,73 @@
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from torchrec import EmbeddingBagConfig
+
+from fieldcut.pipeline.data.encode import Bags, encode_field
+from fieldcut.pipeline.data.lanes import Lanes
+
+ROOT = Path(__file__).parent.parent
+QUICK = ("train.epochs=2", "train.tensorboard=false", "model.hidden=[32]")
+# Without dropout and bf16, results agree across workers to rounding.
+EXACT = ("model.dropout=0", "train.precision=fp32")
+
+
+def write(path, columns, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, **options)
+    return path
+
+
+def labelled(rows=2000, seed=0, **columns):
+    """Random labels and one ordinary field, beside the given columns."""
+    random = np.random.default_rng(seed)
+    return {"label": random.integers(2, size=rows), "site": random.choice(["a", "b", "c"], rows), **columns}
+
+
+def cycle(values, rows=2000, kind=None):
+    return pa.array([values[index % len(values)] for index in range(rows)], kind)
+
+
+def bags_of(schema, name, **columns):
+    """What a field makes of raw values, as one list of (id, weight) per row."""
+    bags = Bags.of(encode_field(name, schema, pa.table(columns)), schema.table_of[name].num_embeddings)
+    weights = np.ones(len(bags.ids)) if bags.weights is None else bags.weights
+    pairs = list(zip(bags.ids.tolist(), np.round(weights.astype(float), 4).tolist(), strict=True))
+    return [pairs[start:stop] for start, stop in zip(bags.offsets[:-1], bags.offsets[1:], strict=True)]
+
+
+def ids_of(schema, name, values):
+    return [bag[0][0] for bag in bags_of(schema, name, **{name: values})]
+
+
+def stored(dataset, split, *columns):
+    """Encoded columns of a whole split, in storage order."""
+    windows = list(Lanes(dataset.folder, dataset.splits[split], 0, 1).windows(columns, 4096))
+    order = np.argsort(np.concatenate([window.numbers for window in windows]))
+    return pa.concat_tables(window.rows for window in windows).take(order)
+
+
+def table(name, rows, *fields, width=16):
+    return EmbeddingBagConfig(name=name, num_embeddings=rows, embedding_dim=width, feature_names=list(fields or [name]))
+
+
+def shell(*words, check=True, cwd=ROOT, **options):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=400, cwd=cwd, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def result_of(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def scores_in(path):
+    return pq.read_table(path)["score"].to_numpy()
+
+
+def splits_of(folder):
+    return [f"data.{split}={folder / split}.parquet" for split in ("train", "valid", "test")]

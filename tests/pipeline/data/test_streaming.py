@@ -1,0 +1,155 @@
+"""Counting, the cache, and the order in which rows reach the ranks."""
+
+import os
+import subprocess
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from fieldcut.pipeline.data import counting
+from fieldcut.pipeline.data.batches import Loader
+from fieldcut.pipeline.data.lanes import Lanes
+from fieldcut.pipeline.data.pieces import EncodedSplit
+from fieldcut.pipeline.data.vocabulary import UNSEEN_ID
+from fieldcut.pipeline.storage import Location
+from tests.helpers import cycle, labelled, shell, write
+
+CPU = torch.device("cpu")
+
+
+def numbered_split(folder, sizes, block_rows):
+    files = []
+    for index, (start, size) in enumerate(zip(np.cumsum([0, *sizes]), sizes, strict=False)):
+        write(folder / f"{index}.parquet", {"n": np.arange(start, start + size)}, row_group_size=block_rows)
+        files.append((f"{index}.parquet", int(size)))
+    return EncodedSplit(files, block_rows, int(sum(sizes)), 0, 0, 0)
+
+
+def steps_of(folder, split, rank, ranks, batch_size, seed=(0,)):
+    windows = Lanes(Location.of(folder), split, rank, ranks).windows(["n"], batch_size, seed)
+    return [
+        (window.rows["n"].to_numpy()[start:stop].tolist(), capacity)
+        for window in windows
+        for start, stop, capacity in zip(window.bounds[:-1], window.bounds[1:], window.capacities, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_every_row_comes_once_and_global_batches_do_not_depend_on_the_ranks(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    sizes = random.integers(1, random.choice([5, 900]), random.integers(1, 7))
+    split = numbered_split(tmp_path, sizes, int(random.integers(3, 60)))
+    ranks, batch_size = int(random.integers(2, 8)), int(random.integers(7, 300))
+    alone = [rows for rows, _ in steps_of(tmp_path, split, 0, 1, batch_size)]
+    assert sorted(row for rows in alone for row in rows) == list(range(split.rows))
+    assert {len(rows) for rows in alone[:-1]} <= {batch_size}
+    of_ranks = [steps_of(tmp_path, split, rank, ranks, batch_size) for rank in range(ranks)]
+    for expected, *shares in zip(alone, *of_ranks, strict=True):
+        assert [row for rows, _ in shares for row in rows] == expected
+        assert {capacity for _, capacity in shares} == {max(len(rows) for rows, _ in shares)}
+
+
+def test_a_rank_reads_only_its_share(tmp_path):
+    split = numbered_split(tmp_path, [640] * 4, 16)
+    for other in ("0.parquet", "1.parquet"):
+        (tmp_path / other).unlink()
+    assert sum(len(rows) for rows, _ in steps_of(tmp_path, split, 1, 2, 128)) == 1280
+
+
+def test_each_epoch_has_its_own_batches(tmp_path):
+    split = numbered_split(tmp_path, [4000], 500)
+    first, again, second = (steps_of(tmp_path, split, 0, 1, 256, (7, epoch))[0][0] for epoch in (0, 0, 1))
+    assert first == again
+    assert len(set(first) & set(second)) < 40
+
+
+def test_batches_of_files_sorted_by_label_are_mixed(prepared, world, tmp_path):
+    for part in range(8):
+        write(tmp_path / f"{part}.parquet", labelled(5000, label=[int(part < 2)] * 5000))
+    dataset = prepared(tmp_path)
+    batches = list(Loader(dataset.lanes("train", world), dataset.schema, CPU).batches(512))[:-1]
+    assert [batch.labels.mean().item() for batch in batches] == pytest.approx([0.25] * len(batches), abs=0.03)
+
+
+def test_lists_stay_with_their_rows_in_batches_that_cut_row_groups(prepared, world, tmp_path):
+    sizes = np.random.default_rng(0).integers(4, size=9000)
+    columns = labelled(9000, label=sizes % 2, item=sizes.astype(str), items=[[str(size)] * size for size in sizes])
+    dataset = prepared(write(tmp_path / "rows.parquet", columns, row_group_size=700), "data.fields.items.table=item")
+    size_of_id = torch.tensor([-1, -1, *map(int, dataset.schema.vocabularies["t_item"].entries["value"].to_pylist())])
+    for batch in Loader(dataset.lanes("train", world), dataset.schema, CPU).batches(333):
+        item, items = batch.features["item"].values(), batch.features["items"]
+        assert torch.equal(items.lengths().long(), size_of_id[item])
+        assert torch.equal(items.values(), item.repeat_interleave(size_of_id[item]))
+        assert torch.equal(batch.labels.long(), size_of_id[item] % 2)
+
+
+def test_rare_ids_are_hidden_more_often_than_common_ones(prepared, world, tmp_path):
+    dataset = prepared(write(tmp_path / "rows.parquet", labelled(20_000, rare=(np.arange(20_000) % 1000).astype(str))))
+    (batch,) = Loader(dataset.lanes("train", world), dataset.schema, CPU, rare_id_dropout=4).batches(20_000)
+    hidden = {name: (batch.features[name].values() == UNSEEN_ID).float().mean().item() for name in ("rare", "site")}
+    assert hidden == pytest.approx({"rare": 4 / (4 + 16), "site": 0}, abs=0.015)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_counts_are_exact_when_they_spill(world, tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(counting, "_RUN_ENTRIES", 64)
+    random = np.random.default_rng(seed)
+    chunks = [(index % 2, pa.array(random.zipf(1.2, 300) % 900)) for index in range(30)]
+    counted = counting.count_values(chunks, 3, min_count=3, max_size=50, scratch=tmp_path, world=world)
+    assert len(list(tmp_path.iterdir())) > 5
+    for number, count in enumerate(counted):
+        truth = Counter(str(value) for owner, values in chunks if owner == number for value in values.to_pylist())
+        common = sorted((entry for entry in truth.items() if entry[1] >= 3), key=lambda entry: (-entry[1], entry[0]))
+        assert [tuple(entry.values()) for entry in count.vocabulary.entries.to_pylist()] == common[:50]
+        assert count.distinct == len(truth)
+
+
+def pieces_in(cache):
+    return {path: path.stat().st_mtime_ns for path in cache.glob("*pieces/*/*.parquet")}
+
+
+def test_the_cache_is_reused_until_input_or_settings_change(prepared, tmp_path):
+    path, cache = tmp_path / "rows.csv", f"cache={tmp_path / 'cache'}"
+    path.write_text("label,site\n" + "0,a\n1,b\n0,a\n" * 100)
+    first, pieces = prepared(path, cache), pieces_in(tmp_path / "cache")
+    assert prepared(path, cache).key == first.key and pieces_in(tmp_path / "cache") == pieces
+    assert prepared(path, cache, "data.min_count=1").key != first.key
+    before = path.stat()
+    path.write_text("label,site\n" + "1,a\n1,b\n0,a\n" * 100)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert sum(split.positives for split in prepared(path, cache).splits.values()) == 200
+
+
+def test_frozen_encoders_encode_only_the_new_partition(prepared, tmp_path):
+    cache = tmp_path / "cache"
+    for day in range(10, 20):
+        write(tmp_path / f"days/dt=2024-03-{day}/part.parquet", labelled(300, day))
+    first = prepared(tmp_path / "days", f"cache={cache}")
+    before = pieces_in(cache)
+    write(tmp_path / "days/dt=2024-03-20/part.parquet", labelled(250, site=cycle(["new"], 250)))
+    second = prepared(tmp_path / "days", f"cache={cache}", f"tables={first.folder / 'schema.yaml'}")
+    assert [pq.read_metadata(path).num_rows for path, _ in pieces_in(cache).items() - before.items()] == [250]
+    assert [split.rows for split in second.splits.values()] == [2700, 300, 250]
+
+
+def test_two_jobs_share_a_cache_at_once_and_it_can_be_cleared(clicks, tmp_path):
+    cache = tmp_path / "cache"
+    mine = write(cache / "text/mine.parquet", labelled())
+    command = ["fieldcut", "prepare", f"data.path={clicks}", f"cache={cache}", "device=cpu"]
+    jobs = [subprocess.Popen([*command, f"workers={n}", f"out={tmp_path / str(n)}"]) for n in (1, 2)]
+    assert [job.wait(200) for job in jobs] == [0, 0]
+    for name in ("dataset.json", "schema.yaml", "train/0.parquet"):
+        assert (tmp_path / "1" / name).read_bytes() == (tmp_path / "2" / name).read_bytes()
+    assert str(cache) in shell("fieldcut", "cache", "clear", f"cache={cache}").stdout
+    assert [path for path in cache.rglob("*") if path.is_file()] == [mine]
+
+
+def test_a_failed_encoding_leaves_nothing_in_the_cache(prepared, tmp_path):
+    write(tmp_path / "rows.parquet", labelled(w=[1.0] * 1999 + [None]))
+    with pytest.raises(Exception, match="a weight is missing"):
+        prepared(tmp_path / "rows.parquet", "data.weight=w", f"cache={tmp_path / 'cache'}")
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss, roc_auc_score
+
+from fieldcut.selection import metrics
+
+
+def sample(seed, rows=600):
+    random = np.random.default_rng(seed)
+    scores = random.uniform(0.05, 0.95, rows).round(1 + seed % 3)  # Heavily tied.
+    return (random.random(rows) < scores).astype(np.int8), scores, random.exponential(size=rows)
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_metrics_match_scikit_learn_and_their_definitions(seed):
+    labels, scores, weights = sample(seed)
+    rate = np.average(labels, weights=weights)
+    loss = log_loss(labels, scores, sample_weight=weights)
+    bins = np.searchsorted(np.quantile(scores, np.linspace(0.1, 0.9, 9)), scores)
+    gap = sum(abs(np.sum((weights * (scores - labels))[bins == index])) for index in range(10))
+    assert metrics.summarise(labels, scores, weights) == pytest.approx(
+        {
+            "auc": roc_auc_score(labels, scores, sample_weight=weights),
+            "logloss": loss,
+            "normalised_entropy": loss / log_loss(labels, np.full(len(labels), rate), sample_weight=weights),
+            "click_ratio": (weights @ scores) / (weights @ labels),
+            "calibration_error": gap / (weights @ labels),
+        }
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_group_auc_is_the_weighted_mean_over_groups_with_both_classes(seed):
+    labels, scores, weights = sample(seed)
+    groups = np.random.default_rng(seed + 99).integers(150, size=len(labels))
+    mixed = [rows for rows in (groups == group for group in range(150)) if len(set(labels[rows])) == 2]
+    aucs = [roc_auc_score(labels[rows], scores[rows], sample_weight=weights[rows]) for rows in mixed]
+    expected = np.average(aucs, weights=[weights[rows].sum() for rows in mixed])
+    assert metrics.group_auc(labels, scores, weights, groups) == pytest.approx(expected)
+
+
+def test_auc_of_one_class_is_undefined():
+    summary = metrics.summarise(np.ones(5), np.linspace(0.1, 0.9, 5), np.ones(5), np.arange(5))
+    assert (summary["auc"], summary["group_auc"]) == (None, None)
+
+
+@pytest.mark.parametrize("metric", [metrics.auc, metrics.logloss])
+def test_influences_give_the_spread_over_fresh_samples(metric):
+    estimates = [metric(*sample(3 * seed + 2)) for seed in range(400)]
+    predicted = np.mean([np.linalg.norm(estimate.influence) for estimate in estimates])
+    assert predicted == pytest.approx(np.std([estimate.value for estimate in estimates]), rel=0.1)

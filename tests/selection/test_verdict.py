@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from benchmarks.verdict import outcomes, simulate
+from fieldcut.selection.metrics import auc
+from fieldcut.selection.verdict import Scored, Tolerance, compare, judge
+
+
+def changed(scored, change):
+    return Scored(scored.labels, scored.weights, scored.full, [change(scores) for scores in scored.pruned])
+
+
+def shifted(scores, shift):
+    return expit(np.log(scores / (1 - scores)) + shift)
+
+
+@pytest.fixture(scope="module")
+def harmless():
+    return simulate(0, rows=60_000, loss=0, seed_deviation=0.0001)
+
+
+def test_safe_is_rare_when_the_true_loss_equals_the_tolerance():
+    assert outcomes(300, rows=3000, loss=0.001, seed_deviation=0.0003)["safe"] <= 0.025
+
+
+def test_safe_is_usual_with_no_loss_and_ample_data():
+    assert outcomes(20, rows=30_000, loss=0, seed_deviation=0.0001)["safe"] >= 0.8
+
+
+@pytest.mark.parametrize("metric", ["auc", "ne"])
+def test_a_large_loss_is_worse_and_no_loss_is_safe(metric, harmless):
+    tolerance = Tolerance(0.002, metric)
+    assert judge(simulate(0, rows=30_000, loss=0.02, seed_deviation=0.0001), tolerance).outcome == "worse"
+    assert judge(harmless, tolerance).outcome == "safe"
+
+
+def test_one_seed_cannot_be_safe(harmless):
+    verdict = judge(Scored(harmless.labels, harmless.weights, harmless.full[:1], harmless.pruned[:1]), Tolerance())
+    assert (verdict.outcome, verdict.needs) == ("inconclusive", {"seeds": 3})
+
+
+def test_harmed_calibration_blocks_safe(harmless):
+    verdict = judge(changed(harmless, lambda scores: shifted(scores, 0.3)), Tolerance())
+    assert verdict.interval[0] > -0.001
+    assert (verdict.outcome, verdict.blockers) == ("inconclusive", ["it harms calibration"])
+
+
+@pytest.mark.parametrize("harm", [lambda scores: np.roll(scores, 1), lambda scores: shifted(scores, 0.8)])
+def test_a_ruined_segment_blocks_safe(harm, harmless):
+    country = np.where(np.arange(len(harmless.labels)) < 500, "small", "large")
+    scored = changed(harmless, lambda scores: np.where(country == "small", harm(scores), scores))
+    assert judge(scored, Tolerance(0.01, calibration=0.05)).outcome == "safe"
+    verdict = judge(scored, Tolerance(0.01, calibration=0.05), {"country": country})
+    assert (verdict.outcome, verdict.blockers) == ("inconclusive", ["it harms country=small"])
+
+
+def test_many_harmless_segments_block_nothing(harmless):
+    assert judge(harmless, Tolerance(), {"city": np.arange(len(harmless.labels)) % 200}).outcome == "safe"
+
+
+def test_repeating_rows_within_groups_does_not_narrow_the_interval():
+    scored = simulate(1, rows=2000, loss=0.005, seed_deviation=0)
+    rows = np.repeat(np.arange(2000), 9)
+    repeated = scored.take(rows)
+    grouped = Scored(repeated.labels, repeated.weights, repeated.full, repeated.pruned, groups=rows)
+    error = compare(scored, auc).sample_error
+    assert compare(grouped, auc).sample_error == pytest.approx(error)
+    assert compare(repeated, auc).sample_error == pytest.approx(error / 3, rel=0.01)
+
+
+def test_the_rows_that_an_open_verdict_asks_for_settle_it():
+    scored = simulate(4, rows=1500, loss=0, seed_deviation=0)
+    verdict = judge(scored, Tolerance())
+    assert verdict.outcome == "inconclusive"
+    more = scored.take(np.tile(np.arange(1500), -(-verdict.needs["test_rows"] // 1500)))
+    assert judge(more, Tolerance(), None).outcome != "inconclusive" or "seeds" in verdict.needs
+
+
+def test_test_rows_of_one_class_give_no_auc(harmless):
+    verdict = judge(harmless.take(harmless.labels == 1), Tolerance())
+    assert (verdict.outcome, verdict.auc_delta) == ("inconclusive", None)
