@@ -11,7 +11,7 @@ import yaml
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -23,7 +23,6 @@ from fieldcut.configs.model_settings import MODEL_SETTINGS
 from fieldcut.configs.selection_settings import SELECTION_SETTINGS
 
 T = TypeVar("T")
-_GROUPS = ("data", "model", "selection")
 _FIELDS, _PRICES = "data.fields", "budget.prices"
 
 
@@ -33,7 +32,8 @@ def compose_job(command: str, overrides: Sequence[str], inherited: Mapping[str, 
     `inherited` settings, from an earlier run, stand between the defaults and the overrides.
     """
     pairs = [_split(override) for override in overrides]
-    chosen = {key: value for key, value in pairs if key in _GROUPS}
+    groups = [group for entry in getattr(JOBS[command](), "defaults", ()) if entry != "_self_" for group in entry]
+    chosen = {key: value for key, value in pairs if key in groups}
     inherited = {key: value for key, value in (inherited or {}).items() if key not in chosen}
     chosen |= {group: inherited[group]["name"] for group in ("model", "selection") if group in inherited}
     _register()
@@ -44,7 +44,7 @@ def compose_job(command: str, overrides: Sequence[str], inherited: Mapping[str, 
         config.merge_with(_literal(inherited))
         known = dict(_leaves(config))
         for key, value in pairs:
-            if key not in _GROUPS:
+            if key not in groups:
                 _set(config, key, value, known, command)
         return typing.cast(Job, OmegaConf.to_object(config))
     except MissingMandatoryValue as error:
@@ -52,8 +52,6 @@ def compose_job(command: str, overrides: Sequence[str], inherited: Mapping[str, 
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).partition("/")
         raise FieldcutError(f"{group}={name} is not known. {suggest(name, error.options or [])}") from None
-    except OverrideParseException as error:
-        raise FieldcutError(f"Cannot read '{error.override}'. Write a list as \"key=[1,2]\".") from None
     except (HydraException, OmegaConfBaseException) as error:
         cause = error.__cause__ or error
         where = getattr(cause, "full_key", None)
@@ -110,7 +108,10 @@ def _set(config: DictConfig, key: str, value: str, known: Mapping[str, Any], com
         # Hydra's grammar would reject or rewrite paths and column names.
         _set_text(config, key, value, known.get(key))
         return
-    override = OverridesParser.create().parse_override(f"{key}={value}")
+    try:
+        override = OverridesParser.create().parse_override(f"{key}={value}")
+    except HydraException:
+        raise FieldcutError(f"Cannot read '{key}={value}'. Write a list as \"{key}=[1,2]\".") from None
     if override.is_sweep_override():
         raise FieldcutError(f"Cannot read '{key}={value}'. Give one value, or a list as \"{key}=[{value}]\".")
     OmegaConf.update(config, key, override.value())

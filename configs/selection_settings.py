@@ -17,8 +17,8 @@ class SelectionSettings:
 @dataclass
 class EliminationSettings(SelectionSettings):
     name: str = "elimination"
-    warm_up: float = 0.6
-    min_keep: float = 0.3
+    warm_up: float = 0.35
+    min_keep: float = 0.1
     pace: float = 0.1
 
     def __post_init__(self) -> None:

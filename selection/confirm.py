@@ -8,6 +8,7 @@ from fieldcut.selection.curve import Point
 from fieldcut.selection.verdict import METRICS, Difference, Tolerance
 
 MAX_RETRAININGS = 3
+_NEAR_MISS = 3
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ def confirm_cut(
     good, bad, bias, margin = 0, len(points), 0.0, tolerance.loss / 2
     while len(attempts) < MAX_RETRAININGS:
         hopeful = [index for index in range(good + 1, bad) if estimates[index] + bias + margin <= tolerance.loss]
+        # The search's model cannot fully adapt to a loss, so a near miss is worth a spare retraining.
+        if not hopeful and good + 1 < bad and estimates[good + 1] + bias <= _NEAR_MISS * tolerance.loss:
+            hopeful = [good + 1]
         if not hopeful and (good or bad <= 1):
             break
         # After a miss, step well back: the neighbour of a failure is unlikely to pass.

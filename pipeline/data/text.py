@@ -74,7 +74,7 @@ def _read_delimited(
     given = {name.lower(): name for name in settings.columns}
     if given:
         rows = read(header=False)
-        first = rows.limit(1).fetchone() or ()
+        (first,) = rows.limit(1).fetchall() or [()]
         if 2 * sum(str(value).strip().lower() in given for value in first) <= len(first):
             # Publishers leave the label out of their test files.
             names = [name for name in settings.columns if name != label or len(first) == len(given)]

@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 COSTS = Costs([table(name, 10) for name in "abc"])
 
 
-@pytest.mark.parametrize("keys", itertools.permutations(["a@deep", "b", "a@wide", "c@d"]))
+@pytest.mark.parametrize("keys", list(itertools.permutations(["a@deep", "b", "a@wide", "c@d"])))
 @pytest.mark.parametrize("widths", [[4, 4, 4, 4], [8, 4, 1, 4]])
 def test_gates_follow_names_not_positions(keys, widths):
     pooled = KeyedTensor(list(keys), widths, torch.ones(2, sum(widths)))
