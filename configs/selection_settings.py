@@ -17,7 +17,7 @@ class SelectionSettings:
 @dataclass
 class EliminationSettings(SelectionSettings):
     name: str = "elimination"
-    warm_up: float = 0.35
+    warm_up: float = 0.45
     min_keep: float = 0.1
     pace: float = 0.1
 

@@ -15,8 +15,9 @@ from fieldcut.selection.gates import with_values
 from fieldcut.selection.round import Round
 from fieldcut.selection.selector import Probe, Selector
 
+# The closed fields that stay in training, and the most of the rows that they are shown to.
 _BENCH, _BENCH_RATE = 6, 0.5
-_MAX_RETURNS, _RETURN_MARGIN = 12, 1.0
+_MAX_RETURNS = 12
 
 
 class Elimination(Selector):
@@ -26,7 +27,7 @@ class Elimination(Selector):
     `pace` of those that remain each time. The order of the moves is the quality-cost curve.
     """
 
-    def __init__(self, *args: Any, warm_up: float = 0.6, min_keep: float = 0.3, pace: float = 0.1) -> None:
+    def __init__(self, *args: Any, warm_up: float = 0.45, min_keep: float = 0.1, pace: float = 0.1) -> None:
         super().__init__(*args)
         self._min_keep, self._pace = min_keep, pace
         self._ledger = Ledger(self.costs)
@@ -59,6 +60,10 @@ class Elimination(Selector):
 
     def restrict(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
         return self._within(features, self._ledger.rows)
+
+    @property
+    def wants_averaged_weights(self) -> bool:
+        return self.step + 1 >= self._next_round
 
     def update(self, probes: Sequence[Probe]) -> None:
         while self.step >= self._next_round and self._moves():
@@ -107,7 +112,7 @@ class Elimination(Selector):
         values = {step: self._value_of_return(step.move, played) for step in self._taken if step.move.fields}
         bench = [step for step in sorted(values, key=values.__getitem__, reverse=True) if values[step] > 0][:_BENCH]
         best = next((step for step in bench if step.move not in self._returned), None)
-        if best and values[best] > _RETURN_MARGIN * last and len(self._returned) < _MAX_RETURNS:
+        if best and values[best] > last and len(self._returned) < _MAX_RETURNS:
             # It went because other fields covered it, and those have gone since. It now leaves later on the curve.
             self._ledger.reopen(best.move.fields)
             self._returned.add(best.move)

@@ -14,7 +14,7 @@ from fieldcut.selection.selector import Selector
 _TRIAL_ROWS = 4096
 _TRIAL_ROWS_PER_COLUMN = 4
 # How far the share of a field's effect that holds on new rows may lie from 1, as a prior standard deviation.
-_DOUBT = 1.0
+_DOUBT = 0.7
 _COVERING_CORRELATION = 0.4
 
 

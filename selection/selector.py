@@ -74,6 +74,14 @@ class Selector(ABC):
     def conclude(self, probes: Sequence[Probe]) -> list[Step]:
         """The moves from the full model down to the fields that must stay."""
 
+    @property
+    def wants_averaged_weights(self) -> bool:
+        """Whether the next `after_step` judges better with averaged weights in the model, if the loop keeps any.
+
+        The last step's weights are noisiest in large tables, which makes their fields look weak.
+        """
+        return False
+
     def restrict(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
         """The features as the tables would see them after the shrinking done so far."""
         return features

@@ -9,7 +9,6 @@ import torch
 
 from fieldcut.configs.jobs import TrainSettings
 from fieldcut.pipeline.report.console import progress
-from fieldcut.pipeline.training.averaging import WeightAverage
 from fieldcut.pipeline.training.curves import Log
 from fieldcut.pipeline.training.holdout import Holdout
 from fieldcut.pipeline.training.learner import Learner
@@ -35,7 +34,7 @@ def fit(learner: Learner, valid: Holdout, settings: TrainSettings, title: str, l
     network, last_step = learner.network, settings.epochs * learner.steps_per_epoch
     interval = min(max(-(-learner.steps_per_epoch // 2), _MIN_INTERVAL), _MAX_INTERVAL)
     weights = network.weights()
-    average = WeightAverage(weights, settings.averaging, _averaging_interval(learner))
+    average = learner.weight_average()
     best = [torch.empty_like(tensor, device="cpu") for tensor in weights]
     best_loss, best_step, stale, step = math.inf, 0, 0, 0
     started, validating = time.perf_counter(), 0.0
@@ -67,13 +66,6 @@ def fit(learner: Learner, valid: Holdout, settings: TrainSettings, title: str, l
     return Fit(
         step, best_step, step / learner.steps_per_epoch, seconds, step * learner.batch_size / (seconds - validating)
     )
-
-
-def _averaging_interval(learner: Learner) -> int:
-    """Averaging touches every table row, so with large tables it must be rare to stay a small part of the time."""
-    schema = learner.network.schema
-    table_rows = sum(table.num_embeddings for table in schema.tables)
-    return max(8, table_rows // (learner.batch_size * len(schema.fields)))
 
 
 def _copy(sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:

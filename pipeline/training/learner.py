@@ -13,6 +13,7 @@ from fieldcut.pipeline.data.batches import Batch, Loader
 from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.schema import Schema
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.training.averaging import WeightAverage
 from fieldcut.pipeline.training.loop import train_steps
 from fieldcut.pipeline.training.network import ClickNetwork
 from fieldcut.selection.selector import Selector
@@ -39,7 +40,7 @@ class Learner:
             self._parameters, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
         )
         self._loader = Loader(dataset.lanes("train", world), schema, world.device, 1, settings.rare_id_dropout)
-        self._seed = seed
+        self._seed, self._averaging = seed, settings.averaging
         # A short last batch counts for less, and is not blown up to a full step.
         self._batch_weight = self.batch_size * totals.weight / totals.rows
         # The network predicts the true rate. Clicks are this much likelier among the rows that downsampling left.
@@ -49,6 +50,12 @@ class Learner:
         epochs = (self._loader.batches(self.batch_size, (self._seed, epoch)) for epoch in itertools.count())
         batches = itertools.islice(itertools.chain.from_iterable(epochs), count)
         return train_steps(batches, lambda batch: self._loss_share(batch, selector), self._parameters, self.optimiser)
+
+    def weight_average(self) -> WeightAverage:
+        schema = self.network.schema
+        # Averaging touches every table row, so with large tables it must be rare to stay a small part of the time.
+        every = sum(table.num_embeddings for table in schema.tables) // (self.batch_size * len(schema.fields))
+        return WeightAverage(self.network.weights(), self._averaging, max(8, every))
 
     def _loss_share(self, batch: Batch, selector: Selector | None) -> torch.Tensor:
         features = selector.restrict(batch.features) if selector else batch.features

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from contextlib import nullcontext
 
 from fieldcut.configs.jobs import SelectJob
 from fieldcut.pipeline.data.schema import Schema
@@ -49,8 +50,12 @@ def run_search(learner: Learner, valid: Holdout, costs: Costs, budget: Budget, j
     options = {key: value for key, value in dataclasses.asdict(job.selection).items() if key not in ("name", "epochs")}
     selector = SELECTORS[job.selection.name](costs, budget, steps, job.seed, learner.network.world.device, **options)
     probes = make_probes(learner, learner.network.schema, valid)
+    average = learner.weight_average()
     with progress("Searching", steps) as advance:
-        for _ in learner.steps(steps, selector):
-            selector.after_step(probes)
+        for step in learner.steps(steps, selector):
+            average.after_step(step)
+            with average.applied(step) if selector.wants_averaged_weights else nullcontext():
+                selector.after_step(probes)
             advance()
-        return selector.finish(probes)
+        with average.applied(steps):
+            return selector.finish(probes)

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from benchmarks.verdict import simulate
+from fieldcut import FieldcutError
+from fieldcut.selection.verdict import Tolerance, judge
+from tests.helpers import write
+
+SCORED = simulate(0, rows=20_000, loss=0, seed_deviation=0.0001)
+IDS = np.arange(20_000)
+
+
+def score_files(folder, columns):
+    """`columns(scores, seed)` gives one file's content."""
+    return {
+        side: ",".join(str(write(folder / f"{side}-{seed}.parquet", columns(scores, seed))) for seed, scores in enumerate(seeds))
+        for side, seeds in (("full", SCORED.full), ("pruned", SCORED.pruned))
+    }
+
+
+def test_files_give_the_same_verdict_as_arrays(run, tmp_path):
+    files = score_files(tmp_path, lambda scores, _: {"label": SCORED.labels, "score": scores})
+    verdict, expected = run("verify", **files, out=tmp_path / "run")["verdict"], judge(SCORED, Tolerance())
+    assert (verdict["outcome"], verdict["interval"]) == (expected.outcome, expected.interval)
+    assert expected.outcome.capitalize() in (tmp_path / "run/report.html").read_text()
+
+
+def test_rows_are_matched_by_key_to_labels_held_elsewhere(run, tmp_path):
+    def shuffled(scores, seed):
+        order = np.random.default_rng(seed).permutation(IDS)
+        return {"id": order, "p": scores[order]}
+
+    days = np.datetime64("2024-01-01") + IDS // 10_000
+    truth = write(tmp_path / "truth.parquet", {"id": IDS, "y": SCORED.labels, "country": IDS % 3, "user": IDS // 4, "dt": days})
+    keys = [f"data.test={truth}", "data.label=y", "data.segments=country", "data.group=user", "data.time=dt"]
+    result = run("verify", *keys, **score_files(tmp_path, shuffled), key="id", score="p", out=tmp_path / "run")
+    assert result["verdict"]["auc_delta"] == pytest.approx(judge(SCORED, Tolerance()).auc_delta)
+    assert (len(result["verdict"]["segments"]), len(result["verdict"]["days"])) == (3, 2)
+    assert result["full"]["group_auc"] > 0.7
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        (lambda scores, seed: {"label": np.roll(SCORED.labels, seed), "score": scores}, "does not hold the same rows"),
+        (lambda scores, seed: {"label": SCORED.labels[seed:], "score": scores[seed:]}, "does not hold the same rows"),
+        (lambda scores, _: {"label": SCORED.labels, "score": np.log(scores)}, "not logits"),
+        (lambda scores, _: {"label": SCORED.labels, "score": SCORED.full[0]}, "the same scores"),
+        (lambda scores, _: {"score": scores}, "no column 'label'.*data.test="),
+    ],
+)
+def test_files_that_cannot_be_compared_are_refused(run, tmp_path, columns, message):
+    with pytest.raises(FieldcutError, match=message):
+        run("verify", **score_files(tmp_path, columns), out=tmp_path / "run")
