@@ -19,7 +19,7 @@ PARENT_VARIABLE = "FIELDCUT_PARENT_PID"
 @dataclass
 class TrainSettings:
     epochs: int = 20
-    patience: int = 2
+    patience: int = 3
     batch_size: int | None = None
     learning_rate: float = 0.002
     weight_decay: float = 0.2

@@ -14,7 +14,7 @@ class ModelSettings:
 class MLPSettings(ModelSettings):
     name: str = "mlp"
     hidden: list[int] = field(default_factory=lambda: [256, 128])
-    dropout: float = 0.2
+    dropout: float = 0.15
     input_dropout: bool = True
     batch_norm: bool = False
 

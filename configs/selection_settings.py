@@ -43,4 +43,14 @@ class AutoFieldSettings(SelectionSettings):
         require(0 <= self.warm_up < 1, "selection.warm_up", self.warm_up, "from 0 to below 1")
 
 
-SELECTION_SETTINGS = (EliminationSettings, AutoFieldSettings)
+@dataclass
+class PermutationSettings(SelectionSettings):
+    name: str = "permutation"
+    repeats: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive("selection.", self, "repeats")
+
+
+SELECTION_SETTINGS = (EliminationSettings, AutoFieldSettings, PermutationSettings)

@@ -18,7 +18,7 @@ from fieldcut.selection import metrics
 # Twice an epoch, within these numbers of steps.
 _MIN_INTERVAL, _MAX_INTERVAL = 20, 2000
 # A smaller relative gain in log loss still makes the weights the best, but does not renew the patience.
-_MIN_GAIN = 2e-4
+_MIN_GAIN = 3e-4
 
 
 @dataclass(frozen=True)

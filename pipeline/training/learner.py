@@ -69,8 +69,8 @@ class Learner:
 
 
 def default_batch_size(rows: int) -> int:
-    """Grows with the square root of the rows: 1,024 for 100,000 of them, and 4,096 from 1.3 million."""
-    return 2 ** min(max(round(math.log2(2.5 * math.sqrt(rows))), 6), 12)
+    """Grows with the square root of the rows: 1,024 for 100,000 of them, and 4,096 from a million."""
+    return 2 ** min(max(round(math.log2(3 * math.sqrt(rows))), 6), 12)
 
 
 def _has_fast_bf16(device: torch.device) -> bool:

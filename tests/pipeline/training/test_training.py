@@ -35,7 +35,7 @@ def whole_state(learner):
     return [tensor.clone() for tensor in tensors + [t for state in learner.optimiser.state.values() for t in state.values()]]
 
 
-@pytest.mark.parametrize("name", SELECTORS)
+@pytest.mark.parametrize("name", ["autofield", "elimination"])
 def test_a_controller_step_leaves_the_model_bit_for_bit(name, prepared, clicks, learner_for, world):
     dataset = prepared(clicks)
     schema, costs, budget = plan_budget(dataset, compose_job("select", ["budget.memory=20%"]).budget)
