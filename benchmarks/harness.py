@@ -55,5 +55,7 @@ class Bench:
         schema, costs, budget = plan_budget(self.dataset, job.budget)
         training, learner = self.train(seed=seed).record["training"], self.trials.learner(schema, seed)
         started = time.perf_counter()
-        found = run_search(learner, self.trials.valid, costs, budget, job, search_steps(job, learner, training["steps"]))
+        found = run_search(
+            learner, self.trials.valid, costs, budget, job, search_steps(job, learner, training["steps"])
+        )
         return found.under(budget, costs), costs, (time.perf_counter() - started) / training["seconds"]

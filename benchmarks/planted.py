@@ -24,7 +24,10 @@ def planted_rows(rows, fields, useful, seed):
     sizes = np.geomspace(2, 20_000, fields - len(columns)).astype(int)
     columns += [random.integers(size, size=rows, dtype=np.int32) for size in sizes]
     names = [f"id_{number}" for number in random.permutation(fields)]
-    table = pa.table({"label": random.logistic(size=rows) < logit} | dict(sorted(zip(names, columns, strict=True), key=lambda pair: pair[0])))
+    table = pa.table(
+        {"label": random.logistic(size=rows) < logit}
+        | dict(sorted(zip(names, columns, strict=True), key=lambda pair: pair[0]))
+    )
     return table, [{names[index] for index in versions} for versions in needed]
 
 

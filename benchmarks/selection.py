@@ -37,7 +37,9 @@ def memory(split="test"):
 
     cuts = {
         "searched": search.choose(Budget({"memory": limit}, shrinkable={table.name: 1 for table in tables}), costs),
-        "every table by one factor": largest_fitting(lambda rows, f: min(rows, max(16, int(rows * f))), np.linspace(0.1, 0, 200)),
+        "every table by one factor": largest_fitting(
+            lambda rows, f: min(rows, max(16, int(rows * f))), np.linspace(0.1, 0, 200)
+        ),
         "every table to one cap": largest_fitting(min, range(1000, 2, -1)),
     }
     print(f"full: {bench.auc(split=split):.4f}, {10 * limit:,.0f} bytes; the search took {ratio:.2f} trainings")
@@ -59,7 +61,9 @@ def subsets():
     search, costs, ratio = bench.search("budget.fields=2")
     print(f"the search took {ratio:.2f} trainings")
     for count in range(2, 8):
-        print(f"{count} fields: chosen {bench.auc(top(search, costs, count), seeds=[0]):.4f} {top(search, costs, count).fields}")
+        print(
+            f"{count} fields: chosen {bench.auc(top(search, costs, count), seeds=[0]):.4f} {top(search, costs, count).fields}"
+        )
 
 
 def generated(rows, count, seed):
@@ -74,7 +78,10 @@ def generated(rows, count, seed):
 
 def planted():
     for seed in range(10):
-        print("seed {}: recovered {}, the search took {:.2f} trainings".format(seed, *generated(100_000, 200, seed)), flush=True)
+        print(
+            "seed {}: recovered {}, the search took {:.2f} trainings".format(seed, *generated(100_000, 200, seed)),
+            flush=True,
+        )
 
 
 def wide():
@@ -85,7 +92,10 @@ def curve():
     """Each rival gets the setting that is best on validation rows, at about the default search's compute or more."""
     settings = {
         "elimination": [[]],
-        "autofield": [[f"selection.learning_rate={rate}", f"selection.min_temperature={cold}"] for rate, cold in ((0.01, 0.2), (0.05, 0.2), (0.2, 0.2), (0.05, 0.6))],
+        "autofield": [
+            [f"selection.learning_rate={rate}", f"selection.min_temperature={cold}"]
+            for rate, cold in ((0.01, 0.2), (0.05, 0.2), (0.2, 0.2), (0.05, 0.6))
+        ],
         "permutation": [["selection.repeats=4"], ["selection.repeats=4", "selection.epochs=2.5"]],
     }
     for name in ("criteo", "census"):
@@ -98,10 +108,15 @@ def curve():
 
             tried = [(bench.search(f"selection={selector}", "budget.fields=2", *keys), keys) for keys in choices]
             first, keys = min(tried, key=lambda pair: loss(pair[0], "valid", 0))
-            runs = [first] + [bench.search(f"selection={selector}", "budget.fields=2", *keys, seed=seed) for seed in SEEDS[1:]]
+            runs = [first] + [
+                bench.search(f"selection={selector}", "budget.fields=2", *keys, seed=seed) for seed in SEEDS[1:]
+            ]
             losses = [loss(found, "test", seed) for found, seed in zip(runs, SEEDS, strict=True)]
             ratio = np.mean([found[2] for found in runs])
-            print(f"{name} {selector} {keys}: mean AUC loss {np.mean(losses):.4f} {np.round(losses, 4)}, {ratio:.2f} trainings", flush=True)
+            print(
+                f"{name} {selector} {keys}: mean AUC loss {np.mean(losses):.4f} {np.round(losses, 4)}, {ratio:.2f} trainings",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

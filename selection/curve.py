@@ -16,14 +16,16 @@ class Step:
     """A move and its estimated price, given the moves before it.
 
     `worth` is the rise in validation log loss and `error` its standard error. `auc_loss` is the fall in AUC.
-    `covered_by` names a field that carried the same signal.
+    `closest` names the remaining field whose effect was most alike, and `partner` one that the move's fields had
+    only helped together with.
     """
 
     move: Move
     worth: float
     error: float = 0.0
     auc_loss: float = 0.0
-    covered_by: str | None = None
+    closest: str | None = None
+    partner: str | None = None
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,8 @@ def _merged(unit: tuple[str, ...], steps: Sequence[Step]) -> Step:
         worth=sum(step.worth for step in steps),
         error=sum(step.error**2 for step in steps) ** 0.5,
         auc_loss=sum(step.auc_loss for step in steps),
-        covered_by=steps[0].covered_by if len(steps) == 1 else None,
+        closest=steps[0].closest,
+        partner=steps[0].partner,
     )
 
 

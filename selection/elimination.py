@@ -1,5 +1,6 @@
 """The default search: AutoField's gates, closed for good a few at a time while the model keeps training."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -36,6 +37,9 @@ class Elimination(Selector):
         self._surprises: dict[Move, float] = {}
         self._next_round = warm_up * self.steps
         self._returned: set[Move] = set()
+        self._effects: dict[Move, float] = {}
+        self._partners: dict[Move, str] = {}
+        self._last_taken: Step | None = None
         # The controller. An open field is dropped from a row at the row's own rate, unless it must stay.
         # A closed field that looks worth having back is shown to a few rows, so that the model remembers it.
         self._open = torch.ones(len(self.fields), device=self.device)
@@ -107,6 +111,7 @@ class Elimination(Selector):
         halved = self._ledger.rows | {move.table: move.rows for move in moves if move.table}
         batches = (self._pool(probe, halved) for probe in probes)
         played = Round(self, self._ledger, moves, batches, self._surprises)
+        self._notice_partners(played.effects())
         steps = played.best_steps(self._quota(self._moves_left()))
         last = value_per_cost(steps[-1].worth, weigh(self._ledger.saving(steps[-1].move), self.rates))
         values = {step: self._value_of_return(step.move, played) for step in self._taken if step.move.fields}
@@ -121,9 +126,18 @@ class Elimination(Selector):
         else:
             for step in steps:
                 self._ledger.apply(step.move)
-            self._taken += steps
+            self._taken += [dataclasses.replace(step, partner=self._partners.pop(step.move, None)) for step in steps]
+            self._last_taken = max(steps, key=lambda step: step.worth)
         self._open = self._mask(self._ledger.open)
         self._on_bench = self._mask(name for step in bench for name in step.move.fields)
+
+    def _notice_partners(self, effects: dict[Move, float]) -> None:
+        """A field whose effect vanished along with another field had only helped together with it."""
+        if (gone := self._last_taken) and gone.move.fields and gone.worth > 2 * gone.error:
+            for move, before in self._effects.items():
+                if before > gone.worth / 2 and effects.get(move, 0) < before / 4:
+                    self._partners[move] = gone.move.fields[0]
+        self._effects, self._last_taken = effects, None
 
     def _value_of_return(self, move: Move, played: Round) -> float:
         self._ledger.reopen(move.fields)

@@ -1,5 +1,6 @@
 """Why each field stayed or went, and how sure that is."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from fieldcut.selection.tables import Cut
 _DRAWS = 200
 
 
-def explain_fields(search: Search, costs: Costs, cut: Cut) -> list[dict[str, Any]]:
+def explain_fields(search: Search, costs: Costs, cut: Cut, worth_alone: Mapping[str, float]) -> list[dict[str, Any]]:
     """One entry per field, from the last that the search would drop to the first.
 
+    `worth_alone` is the log loss that each field saves with no other, or 0 if that is within noise.
     `keep_chance` is how often the field stays when every worth is redrawn within its standard error.
     """
     full, kept = Ledger(costs), set(cut.fields)
@@ -27,17 +29,23 @@ def explain_fields(search: Search, costs: Costs, cut: Cut) -> list[dict[str, Any
     ]
     for step, chance in zip(drops, _keep_chances(drops, search, costs, kept), strict=True):
         entries += [
-            {"name": name, "kept": name in kept, "reason": "kept" if name in kept else _reason(step)}
+            {
+                "name": name,
+                "kept": name in kept,
+                "reason": "kept" if name in kept else _reason(step, worth_alone.get(name, 0), kept),
+            }
             | {"worth": step.worth, "error": step.error, "keep_chance": chance}
             for name in step.move.fields
         ]
     return [entry | {"cost": full.saving(Move((entry["name"],)))} for entry in entries]
 
 
-def _reason(step: Step) -> str:
-    if step.covered_by:
-        return f"covered by {step.covered_by}"
-    return "too costly" if step.worth > step.error else "no signal"
+def _reason(step: Step, worth_alone: float, kept: set[str]) -> str:
+    if step.partner and step.partner not in kept:
+        return f"helps only with {step.partner}"
+    if worth_alone and step.worth < worth_alone / 4:
+        return f"covered by {step.closest or 'other fields'}"
+    return "too costly" if worth_alone or step.worth > 2 * step.error else "no signal"
 
 
 def _keep_chances(drops: list[Step], search: Search, costs: Costs, kept: set[str]) -> list[float | None]:

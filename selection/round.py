@@ -15,7 +15,7 @@ _TRIAL_ROWS = 4096
 _TRIAL_ROWS_PER_COLUMN = 4
 # How far the share of a field's effect that holds on new rows may lie from 1, as a prior standard deviation.
 _DOUBT = 0.7
-_COVERING_CORRELATION = 0.4
+_MIN_CORRELATION = 0.2
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,11 @@ class Round:
     def gain(self, name: str) -> float:
         """The fall in log loss from opening a closed field again, less what chance alone would give."""
         return self._surrogate.gains[self._index[name]] - 2 / self._surrogate.rows
+
+    def effects(self) -> dict[Move, float]:
+        """How much each move would change the predictions unaided, for those that the labels could tell from 0."""
+        changes = {move: self._surrogate.price(columns).unaided for move, columns in self._columns.items()}
+        return {move: change for move, change in changes.items() if change * self._surrogate.rows > 2}
 
     def best_steps(self, quota: int) -> list[Step]:
         """Between one and `quota` steps, cheapest first."""
@@ -145,12 +150,12 @@ class Round:
             # as a loss would add up to a false slope over hundreds of fields.
             holds = self._holds(bid.price, prior=rows * bid.change / (rows * bid.change + 2))
             error = math.sqrt(2 * change * share / rows)
-            covered_by = self._covering(bid, staying)
-            steps.append(Step(bid.move, change * share * holds, error, auc_loss * share * holds, covered_by))
+            closest = self._closest(bid, staying)
+            steps.append(Step(bid.move, change * share * holds, error, auc_loss * share * holds, closest))
         return steps
 
-    def _covering(self, bid: _Bid, staying: Sequence[int]) -> str | None:
-        if bid.move.table or not staying or bid.change > bid.price.unaided / 2:
+    def _closest(self, bid: _Bid, staying: Sequence[int]) -> str | None:
+        if bid.move.table or not staying:
             return None
         column, correlation = self._surrogate.closest(bid.columns[0], staying)
-        return self._fields[column] if correlation > _COVERING_CORRELATION else None
+        return self._fields[column] if correlation > _MIN_CORRELATION else None

@@ -16,7 +16,7 @@ Metric = Callable[[Array, Array, Array], Estimate]
 METRICS: dict[str, tuple[Metric, int]] = {"auc": (metrics.auc, 1), "ne": (metrics.normalised_entropy, -1)}
 _TAIL = 0.025
 _MIN_SEGMENT_ROWS = 50
-_MAX_SEEDS = 100
+_MAX_SEEDS = 1000
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,8 @@ class Verdict:
 
 def compare(scored: Scored, metric: Metric) -> Difference:
     """A paired comparison. Rows of one group count as one draw."""
-    deltas, influence = [], np.zeros(len(scored.labels))
+    deltas = []
+    influence: Array = np.zeros(len(scored.labels))
     for full, pruned in zip(scored.full, scored.pruned, strict=True):
         before, after = (metric(scored.labels, scores, scored.weights) for scores in (full, pruned))
         deltas.append(after.value - before.value)
@@ -191,13 +192,13 @@ def _needs(difference: Difference, tolerance: Tolerance, rows: int, straddles: b
     sample = difference.sample_margin()
     # Seeds take what the sample leaves of the room, or half of it when both must grow.
     seed_room = math.sqrt(max(room**2 - sample**2, room**2 / 2))
-    seeds = next(
-        (count for count in range(difference.seeds, _MAX_SEEDS) if difference.seed_margin(count) < seed_room),
-        _MAX_SEEDS,
-    )
+    counts = range(difference.seeds, _MAX_SEEDS)
+    seeds = next((count for count in counts if difference.seed_margin(count) < seed_room), None)
+    if seeds is None:
+        return needs
     if seeds > difference.seeds:
         needs["seeds"] = seeds
-    growth = sample**2 / max(room**2 - difference.seed_margin(seeds) ** 2, room**2 / 100)
+    growth = sample**2 / (room**2 - difference.seed_margin(seeds) ** 2)
     if growth > 1:
         needs["test_rows"] = int(float(f"{rows * growth * 1.05:.2g}"))
     return needs

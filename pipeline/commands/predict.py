@@ -16,7 +16,7 @@ from fieldcut.pipeline.data.batches import jagged, scoring_rows
 from fieldcut.pipeline.data.encode import Bags, encode_field
 from fieldcut.pipeline.data.files import find_files
 from fieldcut.pipeline.data.source import Source
-from fieldcut.pipeline.data.values import Array, plain
+from fieldcut.pipeline.data.values import Array, blaming, plain
 from fieldcut.pipeline.report.console import progress, say
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.storage import Location
@@ -49,8 +49,13 @@ def run(job: PredictJob, world: World) -> None:
         for rows in _chunks(source, list(dict.fromkeys([*network.schema.columns, *job.keep]))):
             scores = np.concatenate(world.gather(_score_share(network, rows, world)))
             if world.leads:
-                writer.write_table(pa.table([*(plain(rows[name]) for name in job.keep), scores], schema=schema))
+                writer.write_table(pa.table([*(_cast(name, rows, kind) for name, kind in kept), scores], schema=schema))
     say(f"Scored {source.rows:,} rows into {output}")
+
+
+def _cast(name: str, rows: pa.Table, kind: pa.DataType) -> pa.Array:
+    with blaming(name, "Give it one type in every file, or leave it out of keep=."):
+        return plain(rows[name]).cast(kind)
 
 
 def _chunks(source: Source, columns: list[str]) -> Iterator[pa.Table]:

@@ -71,7 +71,7 @@ class Selection:
         attempts = [] if self.budget.limits else self._confirm(search)
         cleared = max((attempt.steps for attempt in attempts if attempt.cleared), default=0)
         cut = search.choose(self.budget, costs) if self.budget.limits else search.cut_at(cleared, costs)
-        pruned_schema = self.schema.cut(cut)
+        pruned_schema, profile = self.schema.cut(cut), self._dataset.profile
         self._world.from_leader(lambda: pruned_schema.save(self._folder / "pruned.yaml"))
 
         pruned = [self._train(cut, seed, with_model=seed == job.seed) for seed in seeds]
@@ -88,7 +88,7 @@ class Selection:
                 "metric": job.budget.metric,
             },
             "attempts": [dataclasses.asdict(attempt) for attempt in attempts],
-            "fields": explain_fields(search, costs, cut),
+            "fields": explain_fields(search, costs, cut, {name: field.worth_alone for name, field in profile.items()}),
             "search": {key: stored[key] for key in ("selector", "seconds", "training_seconds", "gate_steps", "gates")},
             "curve": self._curve(search, cut),
             "data": self._dataset.summary(),
@@ -148,9 +148,9 @@ class Selection:
 
     def _judge(self, full: Sequence[Trial], pruned: Sequence[Trial], cut: Cut) -> dict[str, Any]:
         test = self.trials.test
-        scores = ([trial.test_scores for trial in trials] for trials in (full, pruned))
+        before, after = ([trial.test_scores for trial in trials] for trials in (full, pruned))
         result = judged(
-            Scored(test.labels, test.weights, *scores, groups=test.groups),
+            Scored(test.labels, test.weights, before, after, test.groups),
             tolerance_of(self._job.budget),
             test.segments,
             test.days,

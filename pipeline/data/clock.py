@@ -27,7 +27,7 @@ class Clock:
     until: float = np.inf
 
     def read(self, rows: pa.Table) -> Array:
-        with blaming(self.column, f"Mend the value, or set data.fields.{self.column}.format or data.time."):
+        with blaming(self.column, f"Mend the value, or set data.fields.{self.column}.format, data.time or data.split."):
             seconds = as_seconds(rows[self.column], self.form)
             if np.isnan(seconds).any():
                 raise BadValue("some rows have no time, so they belong to no split")

@@ -42,7 +42,7 @@ def count_values(
             common = pa.concat_tables(_commonest(common, tables, max_size))
             common, trimmed_at = common.take(np.arange(len(common))), max(len(common), _RUN_ENTRIES)
     of_ranks = world.gather((common, distinct))
-    distinct = sum(pair[1] for pair in of_ranks)
+    distinct = np.sum([pair[1] for pair in of_ranks], axis=0)
     commonest = _commonest(pa.concat_tables([pair[0] for pair in of_ranks]), tables, max_size)
     return [
         Counted(Vocabulary(entries.select(["value", "count"])), int(count))

@@ -160,7 +160,7 @@ def _encode_vectors(values: pa.ChunkedArray, spec: Field) -> pa.Array:
     """A row per component, weighted by its standardised value: a learned linear map."""
     length = len(spec.mean or [])
     present, vectors = raw_vectors(values, spec.delimiter, length)
-    weights = np.nan_to_num((vectors - spec.mean) / spec.scale).clip(-10, 10) / np.sqrt(length)
+    weights = np.nan_to_num((vectors - np.array(spec.mean)) / np.array(spec.scale)).clip(-10, 10) / np.sqrt(length)
     return _lists(present * length, np.tile(np.arange(length), len(vectors)), weights.ravel())
 
 

@@ -13,7 +13,7 @@ from fieldcut.pipeline.data.counting import count_values
 from fieldcut.pipeline.data.encode import TIME_ROWS, raw_bags, raw_vectors
 from fieldcut.pipeline.data.schema import MAX_LIST_LENGTH, MAX_TABLE_BYTES, Field, Schema, Table, table_name
 from fieldcut.pipeline.data.split import Task
-from fieldcut.pipeline.data.values import Array, as_numbers, blaming
+from fieldcut.pipeline.data.values import Array, as_numbers, as_text, blaming
 from fieldcut.pipeline.data.vocabulary import FIRST_ID
 from fieldcut.pipeline.runtime.world import World
 
@@ -94,6 +94,7 @@ def _fit_field(name: str, given: FieldSettings, sample: pa.Table, settings: Data
         _check_length(name, max_length)
         pooling = given.pooling or (own.pooling.lower() if own else "mean")
         return Field(kind, given.delimiter, pooling, given.weights, max_length)
+    as_text(sample[name][:1])  # Fails now, by name, if the column's type cannot be an id.
     return Field(kind)
 
 

@@ -1,5 +1,7 @@
 """Hashes of whole arrays that are the same on every machine and release. Stored models depend on them."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -7,7 +9,7 @@ from numpy.typing import NDArray
 _BYTE_MASKS = np.array([2 ** (8 * count) - 1 for count in range(9)], dtype=np.uint64)
 
 
-def mix(keys: NDArray[np.integer]) -> NDArray[np.uint64]:
+def mix(keys: NDArray[np.integer]) -> NDArray[Any]:
     """One step of SplitMix64."""
     mixed = keys.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)

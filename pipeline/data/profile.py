@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import NormalDist
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ from fieldcut.pipeline.data.labels import read_labels
 from fieldcut.pipeline.data.schema import Schema
 from fieldcut.pipeline.data.values import Array, as_numbers, as_text
 from fieldcut.pipeline.data.vocabulary import NULL_ID, UNSEEN_ID
-from fieldcut.selection.metrics import auc
+from fieldcut.selection.metrics import Estimate, auc
 
 LEAK_AUC = 0.97
 _MIN_ROWS_PER_CLASS = 10
@@ -30,6 +31,7 @@ class FieldProfile:
     unseen_share: float | None
     lookups: float
     auc_alone: float | None
+    worth_alone: float
     flags: list[str] = field(default_factory=list)
 
     @property
@@ -51,14 +53,15 @@ def profile_fields(
         values = _values(name, schema, train)
         in_sample = None if values is None else pc.count_distinct(values).as_py()
         distinct = distinct_in_table.get(table.name, in_sample) if len(table.feature_names) == 1 else in_sample
-        unseen = bags["valid"].ids == UNSEEN_ID
+        unseen, alone = bags["valid"].ids == UNSEEN_ID, _auc_alone(bags, labels)
         profiles[name] = profile = FieldProfile(
             kind=spec.kind,
             distinct=distinct,
             null_share=_null_share(bags["train"], has_null_row=table.ids != "given" and spec.kind != "vector"),
             unseen_share=float(unseen.mean()) if table.ids == "vocabulary" and len(unseen) else None,
             lookups=len(bags["train"].ids) / len(train),
-            auc_alone=_auc_alone(bags, labels),
+            auc_alone=alone.value if alone else None,
+            worth_alone=_worth(alone, labels["valid"].mean()),
         )
         if distinct is not None and distinct + (profile.null_share > 0) <= 1:
             profile.flags.append("constant")
@@ -99,7 +102,7 @@ def _pattern(bags: Bags, values: pa.Array | None) -> bytes:
     return hashlib.sha256(renamed + weights + bags.offsets.tobytes()).digest()
 
 
-def _auc_alone(bags: Mapping[str, Bags], labels: Mapping[str, Array]) -> float | None:
+def _auc_alone(bags: Mapping[str, Bags], labels: Mapping[str, Array]) -> Estimate | None:
     """Validation AUC of predicting from this field's training click rates and nothing else."""
     train, valid = bags["train"], bags["valid"]
     if np.bincount(labels["valid"], minlength=2).min() < _MIN_ROWS_PER_CLASS:
@@ -109,7 +112,15 @@ def _auc_alone(bags: Mapping[str, Bags], labels: Mapping[str, Array]) -> float |
     train_weights, valid_weights = (np.ones(len(b.ids)) if b.weights is None else b.weights for b in (train, valid))
     surprise = (labels["train"] - labels["train"].mean())[train.row_of_id]
     size = slots.max(initial=0) + 1
-    lift = np.bincount(train_slots, train_weights * surprise, size)
-    lift = lift / (np.bincount(train_slots, np.abs(train_weights), size) + 1)
+    lift = np.bincount(train_slots, train_weights * surprise, size) / (
+        np.bincount(train_slots, np.abs(train_weights), size) + 1
+    )
     scores = np.bincount(valid.row_of_id, lift[valid_slots] * valid_weights, len(labels["valid"]))
-    return auc(labels["valid"], scores, np.ones(len(scores))).value
+    return auc(labels["valid"], scores, np.ones(len(scores)))
+
+
+def _worth(alone: Estimate | None, click_rate: float) -> float:
+    """About the log loss that a predictor with this AUC saves, if its scores are normal; 0 if it may be chance."""
+    if alone is None or alone.value - 0.5 < 3 * np.linalg.norm(alone.influence):
+        return 0.0
+    return float(click_rate * (1 - click_rate) * NormalDist().inv_cdf(min(alone.value, LEAK_AUC)) ** 2)

@@ -148,7 +148,7 @@ def plan_tasks(sources: Mapping[str, Source], settings: DataSettings, world: Wor
     tasks, used = [], 0
     for (name, source, unit), span in zip(units, spans, strict=True):
         if span is None or span.rows:
-            splits = (name,) if given else SPLITS
+            splits: tuple[str, ...] = (name,) if given else SPLITS
             if span and cuts:
                 splits = SPLITS[np.digitize(span.first, cuts) : np.digitize(span.last, cuts) + 1]
             tasks.append(Task(source, unit, splits, rule, span is None or span.rows == unit.rows))

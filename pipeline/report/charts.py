@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from fieldcut.pipeline.report import words
 
@@ -94,7 +94,7 @@ def _curve(result: Result) -> Figure:
         plot.set_xlabel(_COST_AXES[key])
         _cost_scale(plot, key, len(points))
     axes[0].set_yscale("symlog", linthresh=0.002)
-    axes[0].yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:+g}" if value else "0"))
+    axes[0].yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:+.2g}" if value else "0"))
     axes[0].set_ylabel("Change in AUC")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, fontsize=9)
     return figure
@@ -102,7 +102,8 @@ def _curve(result: Result) -> Figure:
 
 def _cost_scale(plot: Axes, key: str, points: int) -> None:
     if key == "memory":
-        plot.set_xscale("log", base=4)
+        plot.set_xscale("log", base=2)
+        plot.xaxis.set_major_locator(LogLocator(base=2, numticks=6))
         plot.xaxis.set_major_formatter(FuncFormatter(lambda value, _: words.size(value).replace(".0", "")))
     elif key == "fields" and points > 100:
         plot.set_xscale("log")
@@ -124,7 +125,7 @@ def _worth(result: Result) -> Figure:
         error_kw={"linewidth": 0.8},
     )
     worth.set_xscale("symlog", linthresh=0.001)
-    worth.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    worth.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.2g}"))
     worth.set_xlabel("Worth: rise in log loss when it goes")
     memory.barh(rows, [max(field["cost"]["memory"], 1) for field in fields], color=colours)
     memory.set_xlabel("Embedding bytes that it alone holds")

@@ -1,5 +1,6 @@
 """The short version of each result."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -66,8 +67,11 @@ def show_selection(result: Mapping[str, Any], folder: Location) -> None:
     by_reason: dict[str, list[str]] = {}
     for field in result["fields"]:
         if not field["kept"]:
-            reason, _, covering = field["reason"].partition(" by ")
-            by_reason.setdefault(reason, []).append(field["name"] + f" (by {covering})" * bool(covering))
+            reason, *other = re.split(r"(?<=^covered by) |(?<=^helps only with) ", field["reason"], maxsplit=1)
+            named = other and other != ["other fields"]
+            by_reason.setdefault(reason + " others" * bool(other), []).append(
+                field["name"] + (f" ({other[0]})" if named else "")
+            )
     for reason, names in by_reason.items():
         say(f"Dropped, {reason}: {_names(names)}")
     if shrunk := [

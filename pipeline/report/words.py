@@ -19,7 +19,7 @@ def duration(seconds: float) -> str:
 
 
 def figure(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.4f}"
+    return "undefined" if value is None else f"{value:z.4f}"
 
 
 def share(value: float | None) -> str:
@@ -41,7 +41,7 @@ def cut_sentence(result: Mapping[str, Any]) -> str:
             return "The full model already meets the budget, so every field stays."
         return "No cut cleared the tolerance on validation rows, so every field stays. Raise budget.tolerance, or set a budget."
     saved = 1 - pruned["embedding_bytes"] / full["embedding_bytes"]
-    return f"Keeping {pruned['fields']} of {full['fields']} fields saves {saved:.1%} of the embedding bytes."
+    return f"Keeping {pruned['fields']:,} of {full['fields']:,} fields saves {saved:.1%} of the embedding bytes."
 
 
 def verdict_sentence(verdict: Mapping[str, Any] | None) -> str:
@@ -59,6 +59,8 @@ def verdict_sentence(verdict: Mapping[str, Any] | None) -> str:
         sentences.append(f"It cannot be called safe: {'; '.join(verdict['blockers'][:3])}{more}.")
     if needs := [f"{count:,} {what.replace('_', ' ')}" for what, count in verdict["needs"].items()]:
         sentences.append(f"About {' and '.join(needs)} would settle it.")
+    elif verdict["outcome"] == "inconclusive" and not verdict["blockers"]:
+        sentences.append("The change lies too close to the tolerance for more seeds or rows to settle it.")
     return " ".join(sentences)
 
 
@@ -82,6 +84,10 @@ QUALITIES = {
 }
 
 
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.1f}x" if ratio >= 2 else f"{ratio - 1:+z.{1 if ratio < 0.02 else 0}%}"
+
+
 def comparison_rows(result: Mapping[str, Any]) -> list[tuple[str, str, str, str]]:
     """Name, full, pruned and change, for every quality and cost that the result has."""
     full, pruned, rows = result["full"], result["pruned"], []
@@ -91,5 +97,5 @@ def comparison_rows(result: Mapping[str, Any]) -> list[tuple[str, str, str, str]
             rows.append((name, figure(before), figure(after), "" if before is None else f"{after - before:+.4f}"))
     for key, (name, show) in _MEASURES.items():
         if full.get(key):
-            rows.append((name, show(full[key]), show(pruned[key]), f"{pruned[key] / full[key] - 1:+.0%}"))
+            rows.append((name, show(full[key]), show(pruned[key]), _ratio(pruned[key] / full[key])))
     return rows

@@ -37,9 +37,11 @@ def fit(learner: Learner, valid: Holdout, settings: TrainSettings, title: str, l
     average = learner.weight_average()
     best = [torch.empty_like(tensor, device="cpu") for tensor in weights]
     best_loss, best_step, stale, step = math.inf, 0, 0, 0
+    training_losses: list[torch.Tensor] = []
     started, validating = time.perf_counter(), 0.0
     with progress(title, last_step) as advance:
-        for step in learner.steps(last_step):
+        for step, loss_share in learner.steps(last_step):
+            training_losses.append(loss_share)
             average.after_step(step)
             if step % interval and step < last_step:
                 advance()
@@ -56,7 +58,9 @@ def fit(learner: Learner, valid: Holdout, settings: TrainSettings, title: str, l
                 if loss < best_loss:
                     best_loss, best_step = loss, step
                     _copy(weights, best)
-            log(step, {"valid/logloss": loss, "valid/auc": auc})
+            training_loss = sum(network.world.gather(torch.stack(training_losses).mean().item()))
+            training_losses.clear()
+            log(step, {"train/loss": training_loss, "valid/logloss": loss, "valid/auc": auc})
             advance(f"epoch {step / learner.steps_per_epoch:.1f}, validation AUC {auc:.4f}")
             validating += time.perf_counter() - paused
             if stale >= settings.patience:

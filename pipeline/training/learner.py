@@ -46,7 +46,7 @@ class Learner:
         # The network predicts the true rate. Clicks are this much likelier among the rows that downsampling left.
         self._sampling_shift = math.log(dataset.negative_weights["train"])
 
-    def steps(self, count: int, selector: Selector | None = None) -> Iterator[int]:
+    def steps(self, count: int, selector: Selector | None = None) -> Iterator[tuple[int, torch.Tensor]]:
         epochs = (self._loader.batches(self.batch_size, (self._seed, epoch)) for epoch in itertools.count())
         batches = itertools.islice(itertools.chain.from_iterable(epochs), count)
         return train_steps(batches, lambda batch: self._loss_share(batch, selector), self._parameters, self.optimiser)

@@ -19,8 +19,8 @@ def train_steps(
     loss_share: Callable[[B], torch.Tensor],
     parameters: Sequence[torch.nn.Parameter],
     optimiser: torch.optim.Optimizer,
-) -> Iterator[int]:
-    """Take a step per batch and yield its number, from 1. The caller stops by leaving the loop.
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """Take a step per batch, and yield its number, from 1, and its `loss_share`.
 
     `loss_share` is this rank's part of the global batch's mean loss. `parameters` are those that every rank holds.
     """
@@ -40,7 +40,7 @@ def train_steps(
             finite, losses = torch.stack(losses).isfinite().tolist(), []
             if not all(finite):
                 raise diverged(step - _CHECK_EVERY + 1 + finite.index(False))
-        yield step
+        yield step, loss.detach()
 
 
 def diverged(step: int) -> FieldcutError:

@@ -52,7 +52,7 @@ def run_search(learner: Learner, valid: Holdout, costs: Costs, budget: Budget, j
     probes = make_probes(learner, learner.network.schema, valid)
     average = learner.weight_average()
     with progress("Searching", steps) as advance:
-        for step in learner.steps(steps, selector):
+        for step, _ in learner.steps(steps, selector):
             average.after_step(step)
             with average.applied(step) if selector.wants_averaged_weights else nullcontext():
                 selector.after_step(probes)

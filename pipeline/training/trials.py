@@ -80,7 +80,7 @@ class Trials:
         predict_seconds = time.perf_counter() - started
         table_state = sum(tensor.nbytes for tensor in learner.network.tables.optimiser_state())
         dense_state = sum(tensor.nbytes for state in learner.optimiser.state.values() for tensor in state.values())
-        record = {
+        record: dict[str, Any] = {
             "valid": self.valid.metrics(scores["valid"]),
             "test": self.test.metrics(scores["test"]),
             "training": dataclasses.asdict(fitted) | {"batch_size": learner.batch_size, "bf16": learner.bf16},

@@ -74,7 +74,7 @@ def test_the_rows_that_an_open_verdict_asks_for_settle_it():
     verdict = judge(scored, Tolerance())
     assert verdict.outcome == "inconclusive"
     more = scored.take(np.tile(np.arange(1500), -(-verdict.needs["test_rows"] // 1500)))
-    assert judge(more, Tolerance(), None).outcome != "inconclusive" or "seeds" in verdict.needs
+    assert compare(more, auc).sample_margin() < abs(verdict.auc_delta + 0.001) < compare(scored, auc).sample_margin()
 
 
 def test_test_rows_of_one_class_give_no_auc(harmless):

@@ -53,9 +53,9 @@ def test_a_failure_gives_one_message_and_a_non_zero_exit(clicks, tmp_path, mista
     assert done.returncode and message.startswith("fieldcut: ")
 
 
-def test_torchx_keeps_its_own_schedulers_and_components():
-    done = shell("torchx", "run", "-s", "local_cwd", "utils.echo", "--msg", "still here")
-    assert "still here" in done.stderr
+def test_torchx_keeps_its_own_schedulers_and_components(tmp_path):
+    shell("torchx", "run", "-s", "local_cwd", "utils.touch", "--file", tmp_path / "touched")
+    assert (tmp_path / "touched").exists()
 
 
 def test_components_import_no_torch():

@@ -23,12 +23,21 @@ def test_scores_keep_the_input_order_in_any_format(run, model, clicks, tmp_path)
     pyarrow.csv.write_csv(rows.take(order[5000:]), tmp_path / "parts/10.csv")
     run("predict", model_dir=model, input=clicks, output=tmp_path / "plain.parquet")
     run("predict", model_dir=model, input=tmp_path / "parts", output=tmp_path / "mixed.parquet", keep="ad,position")
-    assert scores_in(tmp_path / "mixed.parquet") == pytest.approx(scores_in(tmp_path / "plain.parquet")[order], abs=1e-6)
-    assert pq.read_table(tmp_path / "mixed.parquet", columns=["ad", "position"]) == rows.select(["ad", "position"]).take(order)
+    assert scores_in(tmp_path / "mixed.parquet") == pytest.approx(
+        scores_in(tmp_path / "plain.parquet")[order], abs=1e-6
+    )
+    assert pq.read_table(tmp_path / "mixed.parquet", columns=["ad", "position"]) == rows.select(
+        ["ad", "position"]
+    ).take(order)
 
 
 def test_no_rows_give_no_scores(run, model, clicks, tmp_path):
-    run("predict", model_dir=model, input=write(tmp_path / "none.parquet", pq.read_table(clicks)[:0]), output=tmp_path / "s")
+    run(
+        "predict",
+        model_dir=model,
+        input=write(tmp_path / "none.parquet", pq.read_table(clicks)[:0]),
+        output=tmp_path / "s",
+    )
     assert len(scores_in(tmp_path / "s")) == 0
 
 

@@ -59,7 +59,9 @@ def test_a_moved_model_scores_only_its_columns_to_the_reported_auc(run, finished
 def test_training_on_pruned_yaml_needs_only_its_columns_and_repeats_the_model(run, finished, data, tmp_path):
     folder, result = finished
     for split in ("train", "valid", "test"):
-        write(tmp_path / f"{split}.parquet", pq.read_table(data / f"{split}.parquet", columns=["label", *result["kept"]]))
+        write(
+            tmp_path / f"{split}.parquet", pq.read_table(data / f"{split}.parquet", columns=["label", *result["kept"]])
+        )
     again = run("train", *splits_of(tmp_path), *QUICK, tables=folder / "pruned.yaml", out=tmp_path / "run")
     assert again["test"]["auc"] == result["pruned"]["auc"]
 
@@ -68,7 +70,9 @@ def test_savings_are_reported_before_and_after(finished):
     _, result = finished
     for key in ("embedding_bytes", "optimizer_bytes", "exchanged_bytes_per_row", "read_bytes_per_row"):
         assert 0 < result["pruned"][key] < result["full"][key]
-    assert min(result[side][f"{job}_rows_per_second"] for side in ("full", "pruned") for job in ("train", "predict")) > 0
+    assert (
+        min(result[side][f"{job}_rows_per_second"] for side in ("full", "pruned") for job in ("train", "predict")) > 0
+    )
 
 
 def test_another_budget_reuses_the_search_and_counts_its_verdict(run, finished, data, tmp_path, capsys):
@@ -141,7 +145,12 @@ def test_a_field_that_helps_only_within_a_day_goes_on_a_time_split(run, tmp_path
     day, (steady, daily) = np.arange(rows) // 4000, random.integers(20, size=(2, rows))
     logit = random.normal(0, 0.5, 20)[steady] + random.normal(0, 2, 200)[day * 20 + daily]
     moments = pa.array(np.datetime64(datetime.datetime(2024, 1, 1)) + np.arange(rows) * np.timedelta64(21_600, "ms"))
-    columns = {"label": random.logistic(size=rows) < logit, "steady_id": steady, "session_id": day * 20 + daily, "ts": moments}
+    columns = {
+        "label": random.logistic(size=rows) < logit,
+        "steady_id": steady,
+        "session_id": day * 20 + daily,
+        "ts": moments,
+    }
     keys = [f"data.path={write(tmp_path / 'rows.parquet', columns)}", "budget.fields=1", *QUICK, "verdict.seeds=1"]
     by_time = run("select", *keys, "data.test_share=0.2", out=tmp_path / "time")
     assert by_time["kept"] == ["steady_id"]
@@ -163,7 +172,12 @@ def test_rules_and_several_budgets_hold_together(run, data, tmp_path):
 def test_a_memory_budget_shrinks_a_useful_table_and_frees_a_shared_one(run, tmp_path):
     random, rows = np.random.default_rng(0), 50_000
     item, (first, second) = random.zipf(1.2, rows) % 5000, random.integers(1500, size=(2, rows))
-    columns = {"label": random.logistic(size=rows) < random.normal(0, 1.5, 5000)[item], "item_id": item, "a_id": first, "b_id": second}
+    columns = {
+        "label": random.logistic(size=rows) < random.normal(0, 1.5, 5000)[item],
+        "item_id": item,
+        "a_id": first,
+        "b_id": second,
+    }
     path = write(tmp_path / "rows.parquet", columns)
     keys = [f"data.path={path}", "data.fields.b_id.table=a_id", "budget.memory=16KiB", *QUICK, "verdict.seeds=1"]
     result = run("select", *keys, out=tmp_path / "run")
@@ -179,12 +193,18 @@ def test_every_kind_of_field_can_be_kept_or_pruned(run, tmp_path):
     random, rows = np.random.default_rng(0), 20_000
     columns, logit = {}, np.zeros(rows)
     for name, scale in (("useful", 1.5), ("noise", 0)):
-        tags, vector, hour = random.integers(9, size=(rows, 2)), random.normal(size=(rows, 3)), random.integers(24, size=rows)
+        tags, vector, hour = (
+            random.integers(9, size=(rows, 2)),
+            random.normal(size=(rows, 3)),
+            random.integers(24, size=rows),
+        )
         logit += scale * (random.normal(size=9)[tags].mean(axis=1) + vector[:, 0] / 2 + np.sin(hour / 3.8))
         moments = np.datetime64("2024-01-01T00:00:00") + hour * np.timedelta64(3600, "s")
         columns |= {f"{name} tags": tags.tolist(), f"{name}.vector": vector.tolist(), f"{name}@time": moments}
     path = write(tmp_path / "rows.parquet", columns | {"label": random.logistic(size=rows) < logit})
-    result = run("select", f"data.path={path}", "data.split=random", "budget.fields=3", "verdict.seeds=1", out=tmp_path / "run")
+    result = run(
+        "select", f"data.path={path}", "data.split=random", "budget.fields=3", "verdict.seeds=1", out=tmp_path / "run"
+    )
     assert result["kept"] == ["useful tags", "useful.vector", "useful@time"]
     assert result["pruned"]["auc"] > 0.8
 
@@ -192,15 +212,28 @@ def test_every_kind_of_field_can_be_kept_or_pruned(run, tmp_path):
 def test_a_teams_field_in_two_tables_leaves_both(run, tmp_path):
     random, rows = np.random.default_rng(0), 10_000
     good, bad = random.integers(30, size=(2, rows))
-    path = write(tmp_path / "rows.parquet", {"label": random.logistic(size=rows) < random.normal(size=30)[good], "good": good, "bad": bad})
+    path = write(
+        tmp_path / "rows.parquet",
+        {"label": random.logistic(size=rows) < random.normal(size=30)[good], "good": good, "bad": bad},
+    )
     tables = [
         {"name": f"{name}_{width}", "num_embeddings": 50, "embedding_dim": width, "feature_names": [name]}
         for width in (1, 8)
         for name in ("bad", "good")
     ]
     (tmp_path / "own.json").write_text(json.dumps({"tables": tables}))
-    result = run("select", f"data.path={path}", "budget.memory=50%", *SEARCH_ONLY, tables=tmp_path / "own.json", out=tmp_path / "run")
-    assert [(table.name, table.embedding_dim) for table in load_tables(tmp_path / "run/pruned.yaml")] == [("good_1", 1), ("good_8", 8)]
+    result = run(
+        "select",
+        f"data.path={path}",
+        "budget.memory=50%",
+        *SEARCH_ONLY,
+        tables=tmp_path / "own.json",
+        out=tmp_path / "run",
+    )
+    assert [(table.name, table.embedding_dim) for table in load_tables(tmp_path / "run/pruned.yaml")] == [
+        ("good_1", 1),
+        ("good_8", 8),
+    ]
     assert result["pruned"]["embedding_bytes"] == 50 * (4 + 8) * 4
 
 
@@ -250,3 +283,14 @@ def test_inferred_fields_can_be_edited_and_passed_back(run, finished, data, tmp_
     (tmp_path / "edited.yaml").write_text(yaml.safe_dump(document))
     result = run("train", *splits_of(data), *QUICK, f"data.fields={tmp_path / 'edited.yaml'}", out=tmp_path / "run")
     assert result["data"]["fields"]["position"]["kind"] == "categorical" and "session" not in result["fields"]
+
+
+def test_each_dropped_field_gets_its_true_reason(run, data, tmp_path):
+    result = run("select", *splits_of(data), "budget.fields=2", *SEARCH_ONLY, out=tmp_path)
+    reasons = {field["name"]: field["reason"] for field in result["fields"]}
+    assert reasons["advertiser"] == "covered by ad"
+    assert {reasons[name] for name in ("ip_block", "session", "browser", "latency")} == {"no signal"}
+    assert {reasons["device"], reasons["ad_format"]} in (
+        {"too costly", "helps only with device"},
+        {"too costly", "helps only with ad_format"},
+    )

@@ -13,7 +13,9 @@ IDS = np.arange(20_000)
 def score_files(folder, columns):
     """`columns(scores, seed)` gives one file's content."""
     return {
-        side: ",".join(str(write(folder / f"{side}-{seed}.parquet", columns(scores, seed))) for seed, scores in enumerate(seeds))
+        side: ",".join(
+            str(write(folder / f"{side}-{seed}.parquet", columns(scores, seed))) for seed, scores in enumerate(seeds)
+        )
         for side, seeds in (("full", SCORED.full), ("pruned", SCORED.pruned))
     }
 
@@ -31,7 +33,9 @@ def test_rows_are_matched_by_key_to_labels_held_elsewhere(run, tmp_path):
         return {"id": order, "p": scores[order]}
 
     days = np.datetime64("2024-01-01") + IDS // 10_000
-    truth = write(tmp_path / "truth.parquet", {"id": IDS, "y": SCORED.labels, "country": IDS % 3, "user": IDS // 4, "dt": days})
+    truth = write(
+        tmp_path / "truth.parquet", {"id": IDS, "y": SCORED.labels, "country": IDS % 3, "user": IDS // 4, "dt": days}
+    )
     keys = [f"data.test={truth}", "data.label=y", "data.segments=country", "data.group=user", "data.time=dt"]
     result = run("verify", *keys, **score_files(tmp_path, shuffled), key="id", score="p", out=tmp_path / "run")
     assert result["verdict"]["auc_delta"] == pytest.approx(judge(SCORED, Tolerance()).auc_delta)

@@ -60,7 +60,10 @@ def test_labels_tell_unnamed_codes_from_quantities(prepared, tmp_path):
     x, y = RANDOM.zipf(1.3, (2, 30_000)) % 500
     logit = RANDOM.normal(size=500)[x] + np.log1p(y) / 2 - 1
     path = write(tmp_path / "rows.parquet", {"label": RANDOM.logistic(size=len(x)) < logit, "x": x, "y": y})
-    assert {name: spec.kind for name, spec in prepared(path).schema.fields.items()} == {"x": "categorical", "y": "numeric"}
+    assert {name: spec.kind for name, spec in prepared(path).schema.fields.items()} == {
+        "x": "categorical",
+        "y": "numeric",
+    }
 
 
 @pytest.mark.parametrize(
@@ -73,7 +76,9 @@ def test_labels_tell_unnamed_codes_from_quantities(prepared, tmp_path):
 )
 def test_real_codes_and_quantities(prepared, shared, name, codes, quantities):
     fields = prepared(None, *splits_of(shared / "splits" / name)).schema.fields
-    assert [fields[name].kind for name in codes + quantities] == ["categorical"] * len(codes) + ["numeric"] * len(quantities)
+    assert [fields[name].kind for name in codes + quantities] == ["categorical"] * len(codes) + ["numeric"] * len(
+        quantities
+    )
 
 
 def test_encoders_are_fitted_on_training_rows_only(prepared, tmp_path):
@@ -90,7 +95,7 @@ def test_encoders_are_fitted_on_training_rows_only(prepared, tmp_path):
 def test_large_ids_beside_nulls_stay_distinct(schema_for, low, kind, hashed):
     schema = schema_for(*hashed, x=cycle([low, low + 1, None], kind=kind))
     first, second, null = ids_of(schema, "x", pa.array([low, low + 1, None], kind))
-    assert UNSEEN_ID < min(first, second) and first != second and null == NULL_ID
+    assert min(first, second) > UNSEEN_ID and first != second and null == NULL_ID
 
 
 def test_an_id_is_the_same_in_every_type(schema_for):
@@ -127,7 +132,9 @@ def test_numbers_interpolate_and_are_finite_for_any_input(schema_for):
 
 
 def test_an_all_null_column_encodes_as_missing_for_every_kind(schema_for):
-    schema = schema_for(amount=cycle([0.5, 2.5]), tags=cycle([["a"]]), at=cycle([datetime.date(2024, 1, 1)]), v=cycle([[0.5, 1.0]]))
+    schema = schema_for(
+        amount=cycle([0.5, 2.5]), tags=cycle([["a"]]), at=cycle([datetime.date(2024, 1, 1)]), v=cycle([[0.5, 1.0]])
+    )
     encoded = {name: bags_of(schema, name, **{name: pa.nulls(1)})[0] for name in schema.fields}
     assert encoded == {"site": [(0, 1)], "amount": [(0, 1), (1, 0)], "tags": [], "at": [(0, 1)], "v": []}
 
@@ -181,7 +188,9 @@ def test_an_item_and_its_history_share_a_table(schema_for):
 
 
 def test_a_teams_own_ids_are_used_as_given_and_checked(schema_for, tmp_path):
-    tables = [{"name": "items", "num_embeddings": 100, "embedding_dim": 8, "feature_names": ["x", "xs"], "pooling": "mean"}]
+    tables = [
+        {"name": "items", "num_embeddings": 100, "embedding_dim": 8, "feature_names": ["x", "xs"], "pooling": "mean"}
+    ]
     (tmp_path / "tables.yaml").write_text(yaml.safe_dump({"tables": tables}))
     schema = schema_for(f"tables={tmp_path / 'tables.yaml'}", x=cycle([0, 99]), xs=cycle([[1, 2]]))
     assert [(table.name, table.bytes) for table in schema.tables] == [("items", 3200)]

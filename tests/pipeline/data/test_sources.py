@@ -95,7 +95,10 @@ def test_folders_globs_and_partitions(prepared, tmp_path):
 
 
 def test_drifting_types_are_widened(prepared, tmp_path):
-    write(tmp_path / "a.parquet", labelled(item_id=cycle([1, 2], kind=pa.int8()), amount=cycle([1, 2, 3]), tag=pa.nulls(2000)))
+    write(
+        tmp_path / "a.parquet",
+        labelled(item_id=cycle([1, 2], kind=pa.int8()), amount=cycle([1, 2, 3]), tag=pa.nulls(2000)),
+    )
     drifted = labelled(tag=cycle(["x"]), amount=cycle([0.5, 9.5]), item_id=cycle([2, 2**63 + 1], kind=pa.uint64()))
     write(tmp_path / "b.parquet", dict(reversed(drifted.items())))
     schema = prepared(tmp_path).schema
@@ -108,7 +111,11 @@ def test_drifting_types_are_widened(prepared, tmp_path):
     ("second", "message", "cure"),
     [
         ({}, r"b\.parquet lacks the column 'x'", "data.fields.x.optional=true"),
-        ({"x": cycle(["one"])}, r"'x' is int64 in .*a\.parquet but string in .*b\.parquet", "data.fields.x.kind=categorical"),
+        (
+            {"x": cycle(["one"])},
+            r"'x' is int64 in .*a\.parquet but string in .*b\.parquet",
+            "data.fields.x.kind=categorical",
+        ),
     ],
 )
 def test_other_drift_names_the_file_the_column_and_the_cure(prepared, tmp_path, second, message, cure):
@@ -124,7 +131,12 @@ def test_broken_and_misleading_inputs_are_named(prepared, tmp_path):
     whole.write_bytes(whole.read_bytes()[:-20])
     write(tmp_path / "delta/_delta_log/0.checkpoint.parquet", labelled())
     (tmp_path / "empty").mkdir()
-    for name, message in {"cut": "Cannot read .*part.parquet", "delta": "Delta", "empty": "holds no", "no": "not exist"}.items():
+    for name, message in {
+        "cut": "Cannot read .*part.parquet",
+        "delta": "Delta",
+        "empty": "holds no",
+        "no": "not exist",
+    }.items():
         with pytest.raises(FieldcutError, match=message):
             prepared(tmp_path / name)
 
@@ -181,10 +193,19 @@ def test_input_and_output_on_s3(run, tmp_path, monkeypatch):
         store.create_dir("bucket")
         pq.write_table(ROWS[:700], "bucket/clicks/a.parquet", filesystem=store)
         pq.write_table(ROWS[700:], "bucket/clicks/b.parquet", filesystem=store)
-        run("select", f"data.path={url('clicks')}", "budget.fields=3", "verdict.seeds=1", "train.epochs=1", out=url("run"))
+        run(
+            "select",
+            f"data.path={url('clicks')}",
+            "budget.fields=3",
+            "verdict.seeds=1",
+            "train.epochs=1",
+            out=url("run"),
+        )
         run("predict", model_dir=url("run/model"), input=url("clicks/*.parquet"), output=url("scores.parquet"))
         scores = pq.read_table("bucket/scores.parquet", filesystem=store)["score"].to_numpy()
-        files = [info.path for info in store.get_file_info(fs.FileSelector("bucket/run", recursive=True)) if info.is_file]
+        files = [
+            info.path for info in store.get_file_info(fs.FileSelector("bucket/run", recursive=True)) if info.is_file
+        ]
         contents = [store.open_input_file(path).read() for path in files]
     finally:
         server.stop()

@@ -108,7 +108,9 @@ def test_date_partitions_split_by_time_within_a_range(prepared, tmp_path, folder
 
 
 def test_a_plain_order_column_splits_and_is_no_field(prepared, tmp_path):
-    dataset = prepared(write(tmp_path / "rows.parquet", labelled(n=np.arange(2000) // 200)), "data.time=n", "data.segments=n")
+    dataset = prepared(
+        write(tmp_path / "rows.parquet", labelled(n=np.arange(2000) // 200)), "data.time=n", "data.segments=n"
+    )
     assert members(dataset, "n")[1:] == [{"8"}, {"9"}]
     assert list(dataset.schema.fields) == ["site"]
 

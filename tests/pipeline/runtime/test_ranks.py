@@ -35,7 +35,14 @@ def weights_of(model):
 
 def test_one_two_and_three_ranks_train_the_same_model(data, tmp_path):
     for workers in (1, 2, 3):
-        keys = [*splits_of(data), *QUICK, *EXACT, "train.epochs=1", "train.batch_size=512", f"cache={tmp_path}/cache{workers}"]
+        keys = [
+            *splits_of(data),
+            *QUICK,
+            *EXACT,
+            "train.epochs=1",
+            "train.batch_size=512",
+            f"cache={tmp_path}/cache{workers}",
+        ]
         shell("fieldcut", "train", *keys, "device=cpu", f"workers={workers}", f"out={tmp_path}/{workers}")
     alone = weights_of(tmp_path / "1/model")
     for workers in ("2", "3"):
@@ -44,13 +51,31 @@ def test_one_two_and_three_ranks_train_the_same_model(data, tmp_path):
             np.testing.assert_allclose(tensor, alone[name], atol=2e-4, err_msg=name)
 
     test = pq.read_table(data / "test.parquet")
-    shell("fieldcut", "predict", f"model_dir={tmp_path}/3/model", f"input={data}/test.parquet", f"output={tmp_path}/s", "workers=2", "device=cpu")
-    assert roc_auc_score(test["label"], scores_in(tmp_path / "s")) == pytest.approx(result_of(tmp_path / "3")["test"]["auc"], abs=1e-6)
+    shell(
+        "fieldcut",
+        "predict",
+        f"model_dir={tmp_path}/3/model",
+        f"input={data}/test.parquet",
+        f"output={tmp_path}/s",
+        "workers=2",
+        "device=cpu",
+    )
+    assert roc_auc_score(test["label"], scores_in(tmp_path / "s")) == pytest.approx(
+        result_of(tmp_path / "3")["test"]["auc"], abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("selector", ["elimination", "autofield"])
 def test_one_and_two_ranks_choose_the_same_cut(data, tmp_path, selector):
-    keys = [*splits_of(data), *QUICK, *EXACT, f"selection={selector}", "budget.fields=3", "verdict.seeds=1", "device=cpu"]
+    keys = [
+        *splits_of(data),
+        *QUICK,
+        *EXACT,
+        f"selection={selector}",
+        "budget.fields=3",
+        "verdict.seeds=1",
+        "device=cpu",
+    ]
     for workers in (1, 2):
         shell("fieldcut", "select", *keys, f"workers={workers}", f"out={tmp_path}/{workers}")
     one, two = result_of(tmp_path / "1"), result_of(tmp_path / "2")
@@ -59,11 +84,26 @@ def test_one_and_two_ranks_choose_the_same_cut(data, tmp_path, selector):
 
 
 def test_a_rank_may_hold_no_table_and_get_no_row(data, tmp_path):
-    keys = [*splits_of(data), *QUICK, "model.batch_norm=true", "budget.fields=1", "budget.memory=4KiB", "verdict.seeds=1"]
+    keys = [
+        *splits_of(data),
+        *QUICK,
+        "model.batch_norm=true",
+        "budget.fields=1",
+        "budget.memory=4KiB",
+        "verdict.seeds=1",
+    ]
     shell("fieldcut", "select", *keys, "train.batch_size=1024", "device=cpu", "workers=2", f"out={tmp_path}/run")
     assert len(result_of(tmp_path / "run")["kept"]) == 1
     one_row = write(tmp_path / "one.parquet", demo_rows(100)[:1])
-    shell("fieldcut", "predict", f"model_dir={tmp_path}/run/model", f"input={one_row}", f"output={tmp_path}/s", "workers=2", "device=cpu")
+    shell(
+        "fieldcut",
+        "predict",
+        f"model_dir={tmp_path}/run/model",
+        f"input={one_row}",
+        f"output={tmp_path}/s",
+        "workers=2",
+        "device=cpu",
+    )
     assert len(scores_in(tmp_path / "s")) == 1
 
 
@@ -76,7 +116,14 @@ def test_gpus_train_the_model_that_a_cpu_does(data, tmp_path, workers):
     on_gpu = result_of(tmp_path / "gpu")["test"]["auc"]
     assert on_gpu == pytest.approx(result_of(tmp_path / "cpu")["test"]["auc"], abs=2e-3)
     for device in ("cpu", "cuda"):
-        shell("fieldcut", "predict", f"model_dir={tmp_path}/gpu/model", f"input={data}/test.parquet", f"output={tmp_path}/s", f"device={device}")
+        shell(
+            "fieldcut",
+            "predict",
+            f"model_dir={tmp_path}/gpu/model",
+            f"input={data}/test.parquet",
+            f"output={tmp_path}/s",
+            f"device={device}",
+        )
         labels = pq.read_table(data / "test.parquet")["label"]
         assert roc_auc_score(labels, scores_in(tmp_path / "s")) == pytest.approx(on_gpu, abs=1e-4)
 

@@ -32,7 +32,9 @@ def whole_state(learner):
     network = learner.network
     tensors = [shard.weights for shard in network.tables.shards] + network.tables.optimiser_state()
     tensors += [*network.model.state_dict().values(), *(parameter.grad for parameter in network.model.parameters())]
-    return [tensor.clone() for tensor in tensors + [t for state in learner.optimiser.state.values() for t in state.values()]]
+    return [
+        tensor.clone() for tensor in tensors + [t for state in learner.optimiser.state.values() for t in state.values()]
+    ]
 
 
 @pytest.mark.parametrize("name", ["autofield", "elimination"])
@@ -141,6 +143,11 @@ def test_scores_from_downsampled_negatives_are_true_rates(run, tmp_path):
     labels = rows["label"].to_numpy()
     sampled = write(tmp_path / "sampled.parquet", rows.filter((labels == 1) | (np.arange(len(rows)) % 4 == 0)))
     result = run("train", f"data.path={sampled}", "data.negative_rate=0.25", *QUICK, out=tmp_path / "run")
-    run("predict", model_dir=tmp_path / "run/model", input=write(tmp_path / "all.parquet", rows), output=tmp_path / "s.parquet")
+    run(
+        "predict",
+        model_dir=tmp_path / "run/model",
+        input=write(tmp_path / "all.parquet", rows),
+        output=tmp_path / "s.parquet",
+    )
     assert scores_in(tmp_path / "s.parquet").mean() == pytest.approx(labels.mean(), rel=0.1)
     assert result["test"]["click_ratio"] == pytest.approx(1, abs=0.1)
