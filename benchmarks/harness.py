@@ -49,6 +49,9 @@ class Bench:
     def auc(self, cut=None, split="test", seeds=SEEDS):
         return statistics.fmean(self.train(cut, seed).record[split]["auc"] for seed in seeds)
 
+    def budget(self, *overrides):
+        return plan_budget(self.dataset, compose_job("select", overrides).budget)[2]
+
     def search(self, *overrides, seed=0):
         """The search, the costs, and the search's time over that of an ordinary training."""
         job = compose_job("select", [*self.overrides, *overrides, f"seed={seed}"])

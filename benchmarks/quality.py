@@ -74,6 +74,7 @@ for name in sys.argv[1:]:
         raise SystemExit("The two models' rows are not in the same order.")
     difference = compare(Scored(labels, np.ones(len(labels)), theirs, ours), auc)
     print(
-        f"  LightGBM {bench.auc() - difference.delta:.4f}; fieldcut minus LightGBM {difference.delta:+.4f} {np.round(difference.interval(), 4)}",
+        f"  LightGBM {bench.auc() - difference.delta:.4f}; "
+        f"fieldcut minus LightGBM {difference.delta:+.4f} {np.round(difference.interval(), 4)}",
         flush=True,
     )

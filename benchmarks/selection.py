@@ -31,17 +31,16 @@ def memory(split="test"):
     limit, everything = costs.of()["memory"] / 10, tuple(costs.fields)
     tables = [table for table in costs.tables if table.name in bench.dataset.schema.vocabularies]
 
-    def largest_fitting(rows_of, settings):
-        cuts = (Cut(everything, {table.name: rows_of(table.num_embeddings, s) for table in tables}) for s in settings)
-        return next(cut for cut in cuts if costs.of(cut)["memory"] <= limit)
+    def alike(width):
+        """Every table at one width, and every vocabulary cut by one factor."""
+        widths = {table.name: width for table in costs.tables}
+        for factor in np.linspace(1, 0, 1000):
+            rows = {t.name: min(t.num_embeddings, max(16, int(t.num_embeddings * factor))) for t in tables}
+            if costs.of(Cut(everything, rows, widths))["memory"] <= limit:
+                return Cut(everything, rows, widths)
 
-    cuts = {
-        "searched": search.choose(Budget({"memory": limit}, shrinkable={table.name: 1 for table in tables}), costs),
-        "every table by one factor": largest_fitting(
-            lambda rows, f: min(rows, max(16, int(rows * f))), np.linspace(0.1, 0, 200)
-        ),
-        "every table to one cap": largest_fitting(min, range(1000, 2, -1)),
-    }
+    cuts = {"searched": search.choose(bench.budget("budget.memory=10%"), costs)}
+    cuts |= {f"all alike at width {width}": alike(width) for width in (16, 8, 4)}
     print(f"full: {bench.auc(split=split):.4f}, {10 * limit:,.0f} bytes; the search took {ratio:.2f} trainings")
     for name, cut in cuts.items():
         print(f"{name}: {bench.auc(cut, split):.4f}, {costs.of(cut)['memory']:,.0f} bytes, {len(cut.fields)} fields")
@@ -61,9 +60,8 @@ def subsets():
     search, costs, ratio = bench.search("budget.fields=2")
     print(f"the search took {ratio:.2f} trainings")
     for count in range(2, 8):
-        print(
-            f"{count} fields: chosen {bench.auc(top(search, costs, count), seeds=[0]):.4f} {top(search, costs, count).fields}"
-        )
+        cut = top(search, costs, count)
+        print(f"{count} fields: chosen {bench.auc(cut, seeds=[0]):.4f} {cut.fields}")
 
 
 def generated(rows, count, seed):
@@ -114,7 +112,8 @@ def curve():
             losses = [loss(found, "test", seed) for found, seed in zip(runs, SEEDS, strict=True)]
             ratio = np.mean([found[2] for found in runs])
             print(
-                f"{name} {selector} {keys}: mean AUC loss {np.mean(losses):.4f} {np.round(losses, 4)}, {ratio:.2f} trainings",
+                f"{name} {selector} {keys}: mean AUC loss {np.mean(losses):.4f} {np.round(losses, 4)}, "
+                f"{ratio:.2f} trainings",
                 flush=True,
             )
 

@@ -1,5 +1,8 @@
 """From `budget.*` settings to the costs and rules of a search, checked before any training."""
 
+import dataclasses
+from collections import Counter
+
 from fieldcut import FieldcutError
 from fieldcut.configs.checks import parse_bytes, suggest
 from fieldcut.configs.jobs import BudgetSettings
@@ -24,8 +27,13 @@ def plan_budget(dataset: Dataset, settings: BudgetSettings) -> tuple[Schema, Cos
 
     memory = settings.memory and parse_bytes("budget.memory", settings.memory, embedding_bytes(tables))
     limits = {"fields": settings.fields, "memory": memory, "lookups": settings.lookups, "price": settings.price}
-    shrinkable = dict.fromkeys(schema.vocabularies, UNSEEN_ID) if memory and settings.shrink else {}
-    budget = Budget({key: limit for key, limit in limits.items() if limit}, settings.keep, settings.groups, shrinkable)
+    budget = Budget({key: limit for key, limit in limits.items() if limit}, settings.keep, settings.groups)
+    if memory and settings.shrink:
+        uses = Counter(name for table in tables for name in table.feature_names)
+        narrowable = {table.name for table in tables if all(uses[name] == 1 for name in table.feature_names)}
+        budget = dataclasses.replace(
+            budget, shrinkable=dict.fromkeys(schema.vocabularies, UNSEEN_ID), narrowable=narrowable
+        )
     budget.check(costs)
     return schema, costs, budget
 
@@ -47,8 +55,8 @@ def _refuse_leaks(dataset: Dataset, names: list[str]) -> None:
     if leaks := [name for name in names if dataset.profile[name].leaks]:
         listed = ",".join(leaks)
         raise FieldcutError(
-            f"'{leaks[0]}' alone predicts the label with AUC {dataset.profile[leaks[0]].auc_alone:.3f}, so it looks like "
-            f"a leak. Add budget.ban=[{listed}], or budget.allow=[{listed}] if it is known at serving time."
+            f"'{leaks[0]}' alone predicts the label with AUC {dataset.profile[leaks[0]].auc_alone:.3f}, so it looks "
+            f"like a leak. Add budget.ban=[{listed}], or budget.allow=[{listed}] if it is known at serving time."
         )
 
 

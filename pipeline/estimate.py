@@ -22,7 +22,8 @@ def show_estimate(job: SelectJob, learner: Learner, has_limits: bool) -> None:
     total = epoch * (trainings + searches * _SEARCH_TRAININGS)
     usual = min(_USUAL_EPOCHS, job.train.epochs)
     say(
-        f"Dry run: {searches} search and {'' if has_limits else 'up to '}{trainings} trainings. An epoch takes {duration(epoch)}."
+        f"Dry run: {searches} search and {'' if has_limits else 'up to '}{trainings} trainings. "
+        f"An epoch takes {duration(epoch)}."
     )
     say(
         f"About {duration(total * usual)} if each training stops after {usual} epochs; "

@@ -1,12 +1,14 @@
 """Limits on what the pruned model may cost, and rules about which fields may go."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from fieldcut import FieldcutError
-from fieldcut.selection.costs import Costs, Ledger, Move
+from fieldcut.selection.costs import AXES, Costs, Ledger, Move
+from fieldcut.selection.sizes import padded_width
 from fieldcut.selection.tables import Cut
 
 
@@ -15,13 +17,15 @@ class Budget:
     """`limits` maps some of fields, memory (bytes), lookups and price to the most that is allowed.
 
     `shrinkable` maps each table that may lose rows to the row that stands in for the ids that it loses.
-    Its later rows must be ordered from common to rare.
+    Its later rows must be ordered from common to rare. `narrowable` tables may lose width.
+    The fields of both kinds of table must have no other table.
     """
 
     limits: Mapping[str, float] = field(default_factory=dict)
     keep: Sequence[str] = ()
     groups: Sequence[Sequence[str]] = ()
     shrinkable: Mapping[str, int] = field(default_factory=dict)
+    narrowable: Collection[str] = ()
 
     def fits(self, totals: Mapping[str, float]) -> bool:
         return all(totals[dimension] <= limit for dimension, limit in self.limits.items())
@@ -49,17 +53,23 @@ class Budget:
         rates = {dimension: 1 / self.limits.get(dimension, full[dimension]) for dimension in dimensions}
         return {dimension: rate / weigh(full, rates) for dimension, rate in rates.items()}
 
-    def halving(self, table: str, rows: int) -> Move | None:
-        """The move that halves a table, if it may shrink that far."""
-        may = table in self.shrinkable and rows // 2 > max(self.shrinkable[table], 7)
-        return Move(table=table, rows=rows // 2) if may else None
+    def halvings(self, table: str, axis: str, size: int) -> list[Move]:
+        """The moves that halve one axis of a table again and again, as far as it may shrink."""
+        if axis == "rows":
+            smaller, may = size // 2, table in self.shrinkable and size // 2 > max(self.shrinkable[table], 7)
+        else:
+            smaller, may = padded_width(size // 2), table in self.narrowable and size > 4
+        return [Move((), table, axis, smaller), *self.halvings(table, axis, smaller)] if may else []
+
+    def permits(self, move: Move) -> bool:
+        return move.table in (self.shrinkable if move.axis == "rows" else self.narrowable)
 
     def check(self, costs: Costs) -> None:
         """Raises FieldcutError unless some cut with at least one field meets every limit."""
         droppable = self.droppable(costs.fields)
         ledger = Ledger(costs)
-        for table in self.shrinkable:
-            while move := self.halving(table, ledger.rows[table]):
+        for axis, table in itertools.product(AXES, costs.tables):
+            for move in self.halvings(table.name, axis, ledger.sizes[axis][table.name]):
                 ledger.apply(move)
         for unit in droppable:
             ledger.apply(Move(unit))

@@ -6,18 +6,21 @@ from dataclasses import dataclass, field
 
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
 
-from fieldcut.selection.tables import Cut, field_names, row_bytes
+from fieldcut.selection.sizes import row_size
+from fieldcut.selection.tables import Cut, field_names
 
 DIMENSIONS = ("fields", "memory", "lookups", "price")
+AXES = ("rows", "width")
 
 
 @dataclass(frozen=True)
 class Move:
-    """One step down in cost: drop some fields together, or shrink a table to `rows`."""
+    """One step down in cost: drop some fields together, or set one axis of a table to `size`."""
 
     fields: tuple[str, ...] = ()
-    table: str | None = None
-    rows: int = 0
+    table: str = ""
+    axis: str = ""
+    size: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,10 @@ class Costs:
 
 
 class Ledger:
-    """A cut that is being changed, with its running cost. Each move takes time in proportion to its own size."""
+    """A cut that is being changed, with its running cost. Each move takes time in proportion to its own size.
+
+    `sizes` holds each table's rows and width, by axis.
+    """
 
     def __init__(self, costs: Costs, cut: Cut | None = None) -> None:
         self._costs = costs
@@ -48,33 +54,43 @@ class Ledger:
         for table in costs.tables:
             for name in table.feature_names:
                 self._tables_of[name].append(table.name)
+        cut = cut or Cut(tuple(self._fields))
+        self._full_sizes = {
+            "rows": {table.name: table.num_embeddings for table in costs.tables},
+            "width": {table.name: table.embedding_dim for table in costs.tables},
+        }
+        self.sizes = {
+            "rows": {**self._full_sizes["rows"], **cut.rows},
+            "width": {**self._full_sizes["width"], **cut.widths},
+        }
         self.open: set[str] = set()
-        self.rows = {table.name: table.num_embeddings for table in costs.tables} | dict(cut.rows if cut else {})
         self.totals = dict.fromkeys(DIMENSIONS, 0.0)
-        self.reopen(cut.fields if cut else self._fields)
+        self.reopen(cut.fields)
 
     @property
     def cut(self) -> Cut:
-        shrunk = {
-            name: rows
-            for name, rows in self.rows.items()
-            if rows < self._tables[name].num_embeddings and self.users(name)
-        }
-        return Cut(tuple(name for name in self._fields if name in self.open), shrunk)
+        rows, widths = (
+            {
+                name: size
+                for name, size in self.sizes[axis].items()
+                if size < self._full_sizes[axis][name] and self.users(name)
+            }
+            for axis in AXES
+        )
+        return Cut(tuple(name for name in self._fields if name in self.open), rows, widths)
 
     def users(self, table: str) -> tuple[str, ...]:
         return tuple(name for name in self._tables[table].feature_names if name in self.open)
 
     def saving(self, move: Move) -> dict[str, float]:
-        if move.table is not None:
-            freed_rows = self.rows[move.table] - move.rows if self.users(move.table) else 0
-            return dict.fromkeys(DIMENSIONS, 0.0) | {"memory": freed_rows * row_bytes(self._tables[move.table])}
+        if move.table:
+            freed = self._bytes(move.table) - self._bytes(move.table, **{move.axis: move.size})
+            return dict.fromkeys(DIMENSIONS, 0.0) | {"memory": freed if self.users(move.table) else 0}
         leaving = self.open.intersection(move.fields)
         touched = {table for name in leaving for table in self._tables_of[name]}
-        freed = [table for table in touched if leaving.issuperset(self.users(table))]
         return {
             "fields": len(leaving),
-            "memory": sum(self.rows[table] * row_bytes(self._tables[table]) for table in freed),
+            "memory": sum(self._bytes(table) for table in touched if leaving.issuperset(self.users(table))),
             "lookups": sum(self._costs.lookups.get(name, 1) * len(self._tables_of[name]) for name in sorted(leaving)),
             "price": sum(self._costs.prices.get(name, 0) for name in sorted(leaving)),
         }
@@ -82,13 +98,17 @@ class Ledger:
     def apply(self, move: Move) -> None:
         self._add(self.saving(move), -1)
         self.open.difference_update(move.fields)
-        if move.table is not None:
-            self.rows[move.table] = move.rows
+        if move.table:
+            self.sizes[move.axis][move.table] = move.size
 
     def reopen(self, fields: Sequence[str]) -> None:
         closed = tuple(name for name in fields if name not in self.open)
         self.open.update(closed)
         self._add(self.saving(Move(closed)), 1)
+
+    def _bytes(self, table: str, rows: int = 0, width: int = 0) -> int:
+        rows, width = rows or self.sizes["rows"][table], width or self.sizes["width"][table]
+        return rows * row_size(width, self._tables[table].data_type.name)
 
     def _add(self, amounts: Mapping[str, float], sign: int) -> None:
         for dimension, amount in amounts.items():

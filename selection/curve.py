@@ -84,9 +84,11 @@ class Search:
         for step in self.steps:
             if budget.fits(ledger.totals):
                 break
-            table = step.move.table
-            taken.append((step, Move(table=table, rows=ledger.rows[table]) if table else None))
-            ledger.apply(step.move)
+            move = step.move
+            taken.append(
+                (step, dataclasses.replace(move, size=ledger.sizes[move.axis][move.table]) if move.table else None)
+            )
+            ledger.apply(move)
         for step, regrow in reversed(taken):
             if step.worth > 0 or not ledger.open:
                 _take_back(step.move, regrow, ledger, budget)
@@ -97,7 +99,7 @@ class Search:
     def under(self, budget: Budget, costs: Costs) -> "Search":
         """The same findings under a budget that the search did not know: other rules, or another kind of cost."""
         last = {name: index for index, step in enumerate(self.steps) for name in step.move.fields}
-        placed = {(index, ()): step for index, step in enumerate(self.steps) if step.move.table in budget.shrinkable}
+        placed = {(index, ()): step for index, step in enumerate(self.steps) if budget.permits(step.move)}
         for unit in budget.droppable(costs.fields):
             if all(name in last for name in unit):
                 indices = sorted({last[name] for name in unit})
@@ -112,7 +114,7 @@ class Search:
 def _take_back(move: Move, regrow: Move | None, ledger: Ledger, budget: Budget) -> None:
     if regrow is None:
         ledger.reopen(move.fields)
-    elif ledger.rows[str(move.table)] == move.rows:
+    elif ledger.sizes[move.axis][move.table] == move.size:
         ledger.apply(regrow)
     else:
         return

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from fieldcut.selection.budget import weigh
 from fieldcut.selection.contributions import Pooled
-from fieldcut.selection.costs import Ledger, Move
+from fieldcut.selection.costs import AXES, Ledger, Move
 from fieldcut.selection.curve import Step, value_per_cost
 from fieldcut.selection.gates import with_values
 from fieldcut.selection.round import Round
 from fieldcut.selection.selector import Probe, Selector
+from fieldcut.selection.shrinking import within_rows, within_widths
 
 # The closed fields that stay in training, and the most of the rows that they are shown to.
 _BENCH, _BENCH_RATE = 6, 0.5
@@ -35,6 +36,7 @@ class Elimination(Selector):
         self._units = self.budget.droppable(self.fields)
         self._taken: list[Step] = []
         self._surprises: dict[Move, float] = {}
+        self._halving_values: dict[tuple[str, str], float] = {}
         self._next_round = warm_up * self.steps
         self._returned: set[Move] = set()
         self._effects: dict[Move, float] = {}
@@ -63,7 +65,19 @@ class Elimination(Selector):
         return mask
 
     def restrict(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
-        return self._within(features, self._ledger.rows)
+        return within_rows(features, self.costs.tables, self._ledger.sizes["rows"], self.budget.shrinkable)
+
+    def gate(self, pooled: KeyedTensor, row_keys: torch.Tensor | None = None) -> KeyedTensor:
+        row_keys = self.row_keys(len(pooled.values()), row_keys)
+        if self.budget.narrowable:
+            # Some rows see narrower tables. That moves the signal into the leading columns, as retraining would.
+            choices = [self._ledger.sizes["width"]]
+            for _ in range(2):
+                halvings = (self.budget.halvings(table, "width", width)[:1] for table, width in choices[-1].items())
+                choices.append(choices[-1] | {move.table: move.size for moves in halvings for move in moves})
+            chosen = (self.noise(row_keys, stream=2, per_field=False)[:, 0] * len(choices)).long()
+            pooled = within_widths(pooled, self.costs.tables, choices, chosen)
+        return super().gate(pooled, row_keys)
 
     @property
     def wants_averaged_weights(self) -> bool:
@@ -86,8 +100,11 @@ class Elimination(Selector):
         unit_of = {name: unit for unit in units for name in unit}
         for table in self.costs.tables:
             users = ledger.users(table.name)
-            if users and (halving := self.budget.halving(table.name, ledger.rows[table.name])):
-                moves.append(halving)
+            # A round can price one halving per table, so it gets the axis that last looked cheaper.
+            if halvings := [chain[0] for chain in self._halvings(table.name) if chain]:
+                moves.append(
+                    min(halvings, key=lambda move: self._halving_values.get((move.table, move.axis), -math.inf))
+                )
             # A shared table's bytes are saved only if all its fields go.
             sharers = dict.fromkeys(unit_of.get(name, ()) for name in users)
             if "memory" in self.rates and len(sharers) > 1 and () not in sharers:
@@ -95,7 +112,12 @@ class Elimination(Selector):
         return moves
 
     def _moves_left(self) -> int:
-        return sum(max(1, move.rows.bit_length() - 3) for move in self._moves())
+        halvings = sum(len(chain) for table in self.costs.tables for chain in self._halvings(table.name))
+        return halvings + sum(not move.table for move in self._moves())
+
+    def _halvings(self, table: str) -> list[list[Move]]:
+        sizes = self._ledger.sizes
+        return [self.budget.halvings(table, axis, sizes[axis][table]) for axis in AXES if self._ledger.users(table)]
 
     def _quota(self, moves_left: int) -> int:
         return max(1, math.floor(moves_left * self._pace))
@@ -108,11 +130,15 @@ class Elimination(Selector):
 
     def _play_round(self, probes: Sequence[Probe]) -> None:
         moves = self._moves()
-        halved = self._ledger.rows | {move.table: move.rows for move in moves if move.table}
+        halved = {
+            axis: sizes | {m.table: m.size for m in moves if m.axis == axis}
+            for axis, sizes in self._ledger.sizes.items()
+        }
         batches = (self._pool(probe, halved) for probe in probes)
         played = Round(self, self._ledger, moves, batches, self._surprises)
         self._notice_partners(played.effects())
         steps = played.best_steps(self._quota(self._moves_left()))
+        self._halving_values |= {(move.table, move.axis): played.value(move) for move in moves if move.table}
         last = value_per_cost(steps[-1].worth, weigh(self._ledger.saving(steps[-1].move), self.rates))
         values = {step: self._value_of_return(step.move, played) for step in self._taken if step.move.fields}
         bench = [step for step in sorted(values, key=values.__getitem__, reverse=True) if values[step] > 0][:_BENCH]
@@ -145,32 +171,13 @@ class Elimination(Selector):
         self._ledger.apply(move)
         return value_per_cost(sum(map(played.gain, move.fields)), cost)
 
-    def _pool(self, probe: Probe, halved: dict[str, int]) -> Pooled:
-        pooled = probe.pooled(self.restrict(probe.features))
-        if halved == self._ledger.rows:
-            return Pooled(probe, [pooled], self.gates)
-        left = probe.pooled(self._within(probe.features, halved))
-        return Pooled(probe, [left, with_values(pooled, pooled.values() - left.values())], self.gates)
+    def _pool(self, probe: Probe, halved: dict[str, dict[str, int]]) -> Pooled:
+        def pool(sizes: dict[str, dict[str, int]]) -> KeyedTensor:
+            features = within_rows(probe.features, self.costs.tables, sizes["rows"], self.budget.shrinkable)
+            return within_widths(probe.pooled(features), self.costs.tables, [sizes["width"]])
 
-    def _within(self, features: KeyedJaggedTensor, rows: dict[str, int]) -> KeyedJaggedTensor:
-        """Send the ids that lie past a table's `rows` to its stand-in row."""
-        bounds = {
-            name: (rows[table.name], self.budget.shrinkable[table.name])
-            for table in self.costs.tables
-            if rows[table.name] < table.num_embeddings
-            for name in table.feature_names
-        }
-        if not bounds:
-            return features
-        ids = features.values().clone()
-        for name, field_ids in zip(features.keys(), ids.split(features.length_per_key()), strict=True):
-            if name in bounds:
-                field_ids.masked_fill_(field_ids >= bounds[name][0], bounds[name][1])
-        return KeyedJaggedTensor(
-            features.keys(),
-            ids,
-            features.weights_or_none(),
-            features.lengths(),
-            stride=features.stride(),
-            length_per_key=features.length_per_key(),
-        )
+        pooled = pool(self._ledger.sizes)
+        if halved == self._ledger.sizes:
+            return Pooled(probe, [pooled], self.gates)
+        left = pool(halved)
+        return Pooled(probe, [left, with_values(pooled, pooled.values() - left.values())], self.gates)

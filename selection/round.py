@@ -73,6 +73,9 @@ class Round:
         changes = {move: self._surrogate.price(columns).unaided for move, columns in self._columns.items()}
         return {move: change for move, change in changes.items() if change * self._surrogate.rows > 2}
 
+    def value(self, move: Move) -> float:
+        return self._bid(move, self._surrogate).value
+
     def best_steps(self, quota: int) -> list[Step]:
         """Between one and `quota` steps, cheapest first."""
         while True:

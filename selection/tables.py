@@ -14,17 +14,21 @@ from fieldcut.selection.sizes import row_size
 
 @dataclass(frozen=True)
 class Cut:
-    """The fields that stay, and the new row count of each table that shrinks."""
+    """The fields that stay, and the new rows or width of each table that shrinks."""
 
     fields: tuple[str, ...]
     rows: Mapping[str, int] = field(default_factory=dict)
+    widths: Mapping[str, int] = field(default_factory=dict)
 
     def apply(self, tables: Sequence[EmbeddingBagConfig]) -> list[EmbeddingBagConfig]:
         """The pruned configs. A shared table goes only with its last field."""
         kept = set(self.fields)
         return [
             dataclasses.replace(
-                table, feature_names=names, num_embeddings=self.rows.get(table.name, table.num_embeddings)
+                table,
+                feature_names=names,
+                num_embeddings=self.rows.get(table.name, table.num_embeddings),
+                embedding_dim=self.widths.get(table.name, table.embedding_dim),
             )
             for table in tables
             if (names := [name for name in table.feature_names if name in kept])
@@ -35,12 +39,8 @@ def field_names(tables: Sequence[EmbeddingBagConfig]) -> list[str]:
     return list(dict.fromkeys(name for table in tables for name in table.feature_names))
 
 
-def row_bytes(table: EmbeddingBagConfig) -> int:
-    return row_size(table.embedding_dim, table.data_type.name)
-
-
 def embedding_bytes(tables: Sequence[EmbeddingBagConfig]) -> int:
-    return sum(table.num_embeddings * row_bytes(table) for table in tables)
+    return sum(table.num_embeddings * row_size(table.embedding_dim, table.data_type.name) for table in tables)
 
 
 def table_config(entry: Mapping[str, Any]) -> EmbeddingBagConfig:

@@ -10,6 +10,7 @@ from fieldcut.configs.jobs import SelectJob
 from fieldcut.pipeline.budgeting import plan_budget
 from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.data.dataset import Dataset
+from fieldcut.pipeline.data.schema import Schema
 from fieldcut.pipeline.estimate import show_estimate
 from fieldcut.pipeline.report.console import say
 from fieldcut.pipeline.report.page import write_page
@@ -80,7 +81,7 @@ class Selection:
             "kept": list(cut.fields),
             "dropped": [name for name in costs.fields if name not in pruned_schema.fields],
             "banned": job.budget.ban,
-            "shrunk": self._shrunk(cut),
+            "shrunk": self._shrunk(pruned_schema),
             **(self._judge(full, pruned, cut) if seeds else {"full": {}, "pruned": {}, "verdict": None}),
             "budget": {
                 "limits": dict(self.budget.limits),
@@ -162,8 +163,9 @@ class Selection:
 
     def _count_verdict(self, cut: Cut) -> int:
         """Each look at the test rows makes the next one less trustworthy, so runs that share a search keep count."""
-        name = f"verdicts/{digest(cut, self._job.model, self._job.train, self._job.seed, self._job.verdict, self._job.budget)}.json"
-        folders = [self._folder.location, *map(Location.of, filter(None, [self._job.from_run]))]
+        job = self._job
+        name = f"verdicts/{digest(cut, job.model, job.train, job.seed, job.verdict, job.budget)}.json"
+        folders = [self._folder.location, *map(Location.of, filter(None, [job.from_run]))]
         for folder in folders:
             save_document(folder / name, {"kept": list(cut.fields)})
         earlier = {info.base_name: folder.at(info.path) for folder in folders for info in (folder / "verdicts").files()}
@@ -171,16 +173,12 @@ class Selection:
             location.copy_to(self._folder / f"verdicts/{base_name}")
         return len(earlier)
 
-    def _shrunk(self, cut: Cut) -> list[dict[str, Any]]:
+    def _shrunk(self, pruned: Schema) -> list[dict[str, Any]]:
+        shapes = {table.name: [table.num_embeddings, table.embedding_dim] for table in self.schema.tables}
         return [
-            {
-                "table": table.name,
-                "fields": table.feature_names,
-                "rows_before": table.num_embeddings,
-                "rows": cut.rows[table.name],
-            }
-            for table in self.schema.tables
-            if table.name in cut.rows
+            {"table": table.name, "fields": table.feature_names, "before": shapes[table.name], "after": shape}
+            for table in pruned.tables
+            if (shape := [table.num_embeddings, table.embedding_dim]) != shapes[table.name]
         ]
 
     def _curve(self, search: Search, cut: Cut) -> dict[str, Any]:

@@ -80,8 +80,8 @@ def _string_kind(name: str, text: pa.Array, labels: Array, untyped: bool) -> str
     if untyped and _share(peek, _WRITTEN_NUMBER) == 1:
         example = peek.filter(pc.invert(pc.match_substring_regex(peek, NUMBER_PATTERN)))[0]
         raise FieldcutError(
-            f"Column '{name}' holds values such as '{example}', which can be read in several ways. Write plain numbers, "
-            f"set data.text.decimal=, for decimal commas, or set data.fields.{name}.kind=categorical or multi."
+            f"Column '{name}' holds values such as '{example}', which can be read in several ways. Write plain "
+            f"numbers, set 'data.text.decimal=,' for decimal commas, or set data.fields.{name}.kind=categorical."
         )
     if delimiter := _delimiter(peek, _DELIMITERS, share=0.1):
         lengths, items = as_lists(peek, delimiter)

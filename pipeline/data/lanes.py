@@ -121,5 +121,5 @@ class Lanes:
             return pq.ParquetFile(location.open(), pre_buffer=False)
         except (OSError, pa.ArrowInvalid) as error:
             raise FieldcutError(
-                f"Cannot read the encoded file {location}: {error} Run `fieldcut cache clear`, or prepare the data again."
+                f"Cannot read the encoded file {location}: {error} Run `fieldcut cache clear`, or prepare it again."
             ) from None

@@ -63,7 +63,10 @@ def _open_prepared(settings: DataSettings, given: Schema | None) -> Dataset:
     dataset = Dataset.load(Location.of(str(settings.path)))
     if given is None:
         return dataset
-    cut = Cut(tuple(given.fields), {table.name: table.num_embeddings for table in given.tables})
+    cut = Cut(
+        tuple(given.fields),
+        *({t.name: getattr(t, size) for t in given.tables} for size in ("num_embeddings", "embedding_dim")),
+    )
     if dataset.schema.cut(cut).fingerprint != given.fingerprint:
         raise FieldcutError("The prepared data was not encoded for these tables. Use the raw data with tables=.")
     return dataclasses.replace(dataset, schema=given, profile={name: dataset.profile[name] for name in given.fields})

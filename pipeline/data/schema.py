@@ -90,7 +90,10 @@ class Schema:
         by_name = {table.name: table for table in self.tables}
         tables = [
             dataclasses.replace(
-                by_name[kept.name], num_embeddings=kept.num_embeddings, feature_names=kept.feature_names
+                by_name[kept.name],
+                num_embeddings=kept.num_embeddings,
+                embedding_dim=kept.embedding_dim,
+                feature_names=kept.feature_names,
             )
             for kept in cut.apply(self.configs())
         ]

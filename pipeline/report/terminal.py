@@ -74,11 +74,8 @@ def show_selection(result: Mapping[str, Any], folder: Location) -> None:
             )
     for reason, names in by_reason.items():
         say(f"Dropped, {reason}: {_names(names)}")
-    if shrunk := [
-        f"{'/'.join(table['fields'])} ({table['rows_before']:,} to {table['rows']:,} rows)"
-        for table in result["shrunk"]
-    ]:
-        say(f"Shrunk: {_names(shrunk)}")
+    if shrunk := [f"{'/'.join(table['fields'])} ({words.shape(table['after'])})" for table in result["shrunk"]]:
+        say(f"Shrunk, to rows x width: {_names(shrunk)}")
     show_verdict(result, folder)
 
 

@@ -1,7 +1,7 @@
 """Figures and findings in words, shared by the terminal and the page."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 _METRIC_NAMES = {"auc": "AUC", "ne": "normalised entropy"}
@@ -26,6 +26,10 @@ def share(value: float | None) -> str:
     return "" if value is None else f"{value:.0%}"
 
 
+def shape(sizes: Sequence[int]) -> str:
+    return "{:,}x{}".format(*sizes)
+
+
 def change(entry: Mapping[str, Any]) -> str:
     return "{:+.4f} ({:+.4f} to {:+.4f})".format(entry["delta"], *entry["interval"])
 
@@ -37,9 +41,10 @@ def metric_name(key: str) -> str:
 def cut_sentence(result: Mapping[str, Any]) -> str:
     full, pruned = result["full"], result["pruned"]
     if not result["dropped"] and not result["shrunk"]:
+        cure = "Raise budget.tolerance, or set a budget."
         if result["budget"]["limits"]:
             return "The full model already meets the budget, so every field stays."
-        return "No cut cleared the tolerance on validation rows, so every field stays. Raise budget.tolerance, or set a budget."
+        return "No cut cleared the tolerance on validation rows, so every field stays. " + cure
     saved = 1 - pruned["embedding_bytes"] / full["embedding_bytes"]
     return f"Keeping {pruned['fields']:,} of {full['fields']:,} fields saves {saved:.1%} of the embedding bytes."
 

@@ -96,5 +96,6 @@ class Trials:
 
         world.from_leader(remember)
         say(
-            f"Trained {title}: validation AUC {record['valid']['auc']:.4f}, {fitted.epochs:.1f} epochs, {fitted.seconds:.1f} s"
+            f"Trained {title}: validation AUC {record['valid']['auc']:.4f}, "
+            f"{fitted.epochs:.1f} epochs, {fitted.seconds:.1f} s"
         )

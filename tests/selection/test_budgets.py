@@ -71,7 +71,7 @@ def test_another_kind_of_budget_reorders_by_worth_per_cost():
 
 
 def test_a_search_survives_being_stored():
-    search = Search([Step(Move(table="t", rows=8), 0.1), Step(Move(("a", "b")), 0.2, 0.01, 0.3, "c")], {"memory": 1})
+    search = Search([Step(Move((), "t", "rows", 8), 0.1), Step(Move(("a", "b")), 0.2, 0.01, 0.3, "c")], {"memory": 1})
     assert Search.from_plain(json.loads(json.dumps(dataclasses.asdict(search)))).steps == search.steps
 
 

@@ -182,7 +182,7 @@ def test_a_memory_budget_shrinks_a_useful_table_and_frees_a_shared_one(run, tmp_
     keys = [f"data.path={path}", "data.fields.b_id.table=a_id", "budget.memory=16KiB", *QUICK, "verdict.seeds=1"]
     result = run("select", *keys, out=tmp_path / "run")
     (shrunk,) = [table for table in result["shrunk"] if table["fields"] == ["item_id"]]
-    assert 100 < shrunk["rows"] < shrunk["rows_before"]
+    assert shrunk["after"][0] > 100 and np.prod(shrunk["after"]) < np.prod(shrunk["before"])
     assert embedding_bytes(load_tables(tmp_path / "run/pruned.yaml")) <= 16 * 1024
     assert result["pruned"]["auc"] > result["full"]["auc"] - 0.03
     again = run("train", f"data.path={path}", *QUICK, tables=tmp_path / "run/pruned.yaml", out=tmp_path / "again")
