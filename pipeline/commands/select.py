@@ -158,6 +158,9 @@ class Selection:
         )
         if cut == Cut(tuple(self._costs.fields)) and not self.budget.limits:
             result["verdict"] |= {"outcome": "inconclusive", "blockers": ["no cut cleared the tolerance"], "needs": {}}
+        if self._dataset.test_reused and result["verdict"]["outcome"] != "worse":
+            result["verdict"]["outcome"] = "inconclusive"
+            result["verdict"]["blockers"].append("the test rows were also the validation rows that chose the cut")
         result["verdict"]["taken_on_these_rows"] = self._world.from_leader(lambda: self._count_verdict(cut))
         return result
 

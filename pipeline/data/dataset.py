@@ -17,7 +17,8 @@ MANIFEST = "dataset.json"
 @dataclass(frozen=True)
 class Dataset:
     """`key` changes with the input and the settings. `reading` holds the settings that raw rows are read with,
-    `inferred` every column's field settings, and `extras` the encoded columns beside fields, label and weight."""
+    `inferred` every column's field settings, and `extras` the encoded columns beside fields, label and weight.
+    `test_reused` says that a test file is also a validation file."""
 
     folder: Location
     schema: Schema
@@ -25,6 +26,7 @@ class Dataset:
     split: str
     splits: dict[str, EncodedSplit]
     negative_weights: dict[str, float]
+    test_reused: bool
     extras: list[str]
     profile: dict[str, FieldProfile]
     inferred: dict[str, dict[str, Any]]

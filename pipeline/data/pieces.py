@@ -43,9 +43,10 @@ def raw_columns(schema: Schema, settings: DataSettings) -> list[str]:
 
 
 def encode_splits(
-    tasks: Sequence[Task], schema: Schema, settings: DataSettings, cache: Cache, world: World
+    tasks: Sequence[Task], schema: Schema, lookups: float, settings: DataSettings, cache: Cache, world: World
 ) -> dict[str, EncodedSplit]:
-    block_rows = int(np.clip(2**17 // len(schema.fields), 512, 2048))
+    """`lookups` is the number of ids in a row, which sets how many rows a reader can afford to hold."""
+    block_rows = 2048 if lookups <= 64 else 512
     of_tasks = world.map(lambda task: _pieces(task, schema, settings, block_rows, cache), tasks, "Encoding")
     splits = {}
     for split in SPLITS:
@@ -62,7 +63,7 @@ def _pieces(task: Task, schema: Schema, settings: DataSettings, block_rows: int,
     key = (
         (unit.part.file.identity, unit.row_groups, task.source.side_identities, settings.text),
         (settings.label, settings.positive, settings.threshold, settings.weight, settings.group, settings.segments),
-        (schema.fingerprint, clock and (clock.column, clock.form), settings.group and unit.start),
+        (schema.fingerprint, block_rows, clock and (clock.column, clock.form), settings.group and unit.start),
     )
     entries = {split: cache.entry("pieces", key, task.selection(split)) for split in task.splits}
     with ExitStack() as stack:

@@ -12,7 +12,7 @@ from fieldcut.configs.data_settings import SPLITS, DataSettings, FieldSettings
 from fieldcut.pipeline.cache import Cache
 from fieldcut.pipeline.data.dataset import MANIFEST, Dataset
 from fieldcut.pipeline.data.demo import demo_settings
-from fieldcut.pipeline.data.files import InputFile, find_files
+from fieldcut.pipeline.data.files import find_files
 from fieldcut.pipeline.data.fit import check_sizes, outline_schema, with_vocabularies
 from fieldcut.pipeline.data.infer import infer_field
 from fieldcut.pipeline.data.labels import negative_weight, read_labels
@@ -35,8 +35,10 @@ def prepare(settings: DataSettings, tables: str | None, cache: Cache, world: Wor
         return _open_prepared(settings, given)
     locations = settings.locations()
     files = world.from_leader(lambda: {name: find_files(text, settings.pattern) for name, text in locations.items()})
-    _refuse_overlap(files)
     sources = {name: Source(found, settings, cache, world) for name, found in files.items()}
+    for split in ("valid", "test"):
+        if shared := _shared_files(sources, "train", split):
+            raise FieldcutError(f"{min(shared)} is in both data.train and data.{split}. Hold it out of training.")
     entry = cache.entry(
         "datasets",
         {name: ([file.identity for file in files[name]], source.side_identities) for name, source in sources.items()},
@@ -72,13 +74,10 @@ def _open_prepared(settings: DataSettings, given: Schema | None) -> Dataset:
     return dataclasses.replace(dataset, schema=given, profile={name: dataset.profile[name] for name in given.fields})
 
 
-def _refuse_overlap(files: Mapping[str, Sequence[InputFile]]) -> None:
-    trained_on = {str(file.location) for file in files.get("train", ())}
-    for split in ("valid", "test"):
-        if shared := [file for file in files.get(split, ()) if str(file.location) in trained_on]:
-            raise FieldcutError(
-                f"{shared[0].location} is in both data.train and data.{split}. Hold it out of training."
-            )
+def _shared_files(sources: Mapping[str, Source], *splits: str) -> set[str]:
+    if "path" in sources:
+        return set()
+    return set.intersection(*({str(part.file.location) for part in sources[split].parts} for split in splits))
 
 
 def _build(
@@ -124,7 +123,7 @@ def _build(
         schema, distinct = with_vocabularies(outline, tasks, settings, scratch, world)
     profile = profile_fields(schema, samples, distinct, settings)
     del samples
-    splits = encode_splits(tasks, schema, settings, cache, world)
+    splits = encode_splits(tasks, schema, sum(field.lookups for field in profile.values()), settings, cache, world)
     _check_classes(splits, settings)
     unused = {name: FieldSettings("ignore") for name in training.types if name not in raw_columns(schema, settings)}
     described = {name: spec for name, spec in (unused | inferred).items() if not frozen}
@@ -135,6 +134,7 @@ def _build(
         split=tasks[0].rule.describe(),
         splits=splits,
         negative_weights={split: negative_weight(settings, split) for split in SPLITS},
+        test_reused=bool(_shared_files(sources, "valid", "test")),
         extras=_extras(tasks, settings),
         profile=profile,
         inferred={name: {k: v for k, v in vars(spec).items() if v} for name, spec in described.items()},

@@ -10,14 +10,14 @@ from fieldcut.pipeline.data.split import Task, evenly_spaced
 from fieldcut.pipeline.data.values import as_text, blaming, family, plain
 from fieldcut.pipeline.runtime.world import World
 
-_ROWS, _CELLS, _UNITS = 100_000, 2**23, 32
+_ROWS, _UNITS = 100_000, 32
 
 
 def draw_samples(
     tasks: Sequence[Task], columns: Sequence[str], settings: DataSettings, world: World
 ) -> dict[str, pa.Table]:
     """The `train` and `valid` samples. A split with no rows is left out."""
-    wanted = min(_ROWS, _CELLS // len(columns))
+    wanted = min(_ROWS, tasks[0].source.chunk_rows)
     shares = {"train": 1 - settings.valid_share - settings.test_share, "valid": settings.valid_share}
     rates: dict[int, dict[str, float]] = {}
     for split, share in shares.items():

@@ -24,7 +24,10 @@ _CHUNK_ROWS, _CHUNK_CELLS = 2**17, 2**23
 
 @dataclass(frozen=True)
 class Part:
-    """One input file as Parquet. The strings of a text file may be numbers."""
+    """One input file as Parquet. The strings of a text file may be numbers.
+
+    `cells` counts its values, with lists and long strings counting for several.
+    """
 
     file: InputFile
     parquet: Location
@@ -32,6 +35,7 @@ class Part:
     types: dict[str, pa.DataType]
     row_groups: list[int]
     column_bytes: dict[str, int]
+    cells: int
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,9 @@ class Source:
             if location.exists() and join.key in self.types:
                 side = _open_part(input_file(location, location.parent), join.text, "", False, cache)
                 self._add_side(side, join.key)
-        self.chunk_rows = max(2**12, min(_CHUNK_ROWS, _CHUNK_CELLS // max(len(self.types), 1)))
+        cells_per_row = max(1, *(part.cells // max(sum(part.row_groups), 1) for part in self.parts))
+        # A power of two, so that a new part seldom moves the units that are already encoded.
+        self.chunk_rows = min(_CHUNK_ROWS, 2 ** max((_CHUNK_CELLS // cells_per_row).bit_length() - 1, 10))
         self.units = list(self._cut_into_units())
         self.rows = sum(unit.rows for unit in self.units)
 
@@ -179,8 +185,11 @@ def _open_part(file: InputFile, text: TextSettings, label: str, scoring: bool, c
     types = {column.name: column.type for column in schema if not column.name.startswith("__index_level_")}
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     column_bytes: Counter[str] = Counter()
+    cells = 0
     for index in range(metadata.num_columns):
         path = metadata.schema.column(index).path
         name = path if path in types else path.rpartition(".list.")[0]
-        column_bytes[name] += sum(group.column(index).total_compressed_size for group in groups)
-    return Part(file, parquet, is_text, types, [group.num_rows for group in groups], dict(column_bytes))
+        chunks = [group.column(index) for group in groups]
+        column_bytes[name] += sum(chunk.total_compressed_size for chunk in chunks)
+        cells += sum(max(chunk.num_values, chunk.total_uncompressed_size // 32) for chunk in chunks)
+    return Part(file, parquet, is_text, types, [group.num_rows for group in groups], dict(column_bytes), cells)

@@ -294,3 +294,10 @@ def test_each_dropped_field_gets_its_true_reason(run, data, tmp_path):
         {"too costly", "helps only with device"},
         {"too costly", "helps only with ad_format"},
     )
+
+
+def test_rows_that_chose_the_cut_cannot_call_it_safe(run, data, tmp_path):
+    keys = [*splits_of(data), *QUICK, "budget.fields=11", "budget.tolerance=0.2", "verdict.seeds=2"]
+    assert run("select", *keys, out=tmp_path / "apart")["verdict"]["outcome"] == "safe"
+    reused = run("select", *keys, f"data.test={data / 'valid.parquet'}", out=tmp_path / "reused")
+    assert reused["verdict"]["outcome"] == "inconclusive"

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from benchmarks.scale import prepare_and_train
 from fieldcut.pipeline.data import counting
 from fieldcut.pipeline.data.batches import Loader
 from fieldcut.pipeline.data.lanes import Lanes
@@ -153,3 +154,12 @@ def test_a_failed_encoding_leaves_nothing_in_the_cache(prepared, tmp_path):
     with pytest.raises(Exception, match="a weight is missing"):
         prepared(tmp_path / "rows.parquet", "data.weight=w", f"cache={tmp_path / 'cache'}")
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def test_peak_memory_does_not_follow_the_size_of_the_input(tmp_path):
+    peaks = []
+    for rows in (500_000, 3_000_000):
+        (folder := tmp_path / str(rows)).mkdir()
+        measured = prepare_and_train(folder, "model.hidden=[8]", "device=cpu", rows=rows, ids=12, numbers=4)
+        peaks.append({job: peak for job, (_, peak) in measured.items()})
+    assert peaks[1] == pytest.approx(peaks[0], rel=0.25)
