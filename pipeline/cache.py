@@ -10,7 +10,7 @@ from pathlib import Path
 from fieldcut.pipeline.storage import Location, digest
 
 # Raise this when the same input and settings would be encoded differently.
-_ENCODING_VERSION = 2
+_ENCODING_VERSION = 1
 _SHELVES = ("demo", "text", "pieces", "datasets", "scratch")
 
 

@@ -13,6 +13,7 @@ from fieldcut.selection.contributions import Pooled
 from fieldcut.selection.costs import AXES, Ledger, Move
 from fieldcut.selection.curve import Step, value_per_cost
 from fieldcut.selection.gates import with_values
+from fieldcut.selection.pairs import unlearned_pairs
 from fieldcut.selection.round import Round
 from fieldcut.selection.selector import Probe, Selector
 from fieldcut.selection.shrinking import within_rows, within_widths
@@ -20,6 +21,8 @@ from fieldcut.selection.shrinking import within_rows, within_widths
 # The closed fields that stay in training, and the most of the rows that they are shown to.
 _BENCH, _BENCH_RATE = 6, 0.5
 _MAX_RETURNS = 12
+# Beyond this many moves most are worthless, and they go at twice the pace.
+_CROWD = 40
 
 
 class Elimination(Selector):
@@ -38,6 +41,7 @@ class Elimination(Selector):
         self._surprises: dict[Move, float] = {}
         self._halving_values: dict[tuple[str, str], float] = {}
         self._next_round = warm_up * self.steps
+        self._pairs: dict[tuple[str, str], float] | None = None
         self._returned: set[Move] = set()
         self._effects: dict[Move, float] = {}
         self._partners: dict[Move, str] = {}
@@ -120,7 +124,7 @@ class Elimination(Selector):
         return [self.budget.halvings(table, axis, sizes[axis][table]) for axis in AXES if self._ledger.users(table)]
 
     def _quota(self, moves_left: int) -> int:
-        return max(1, math.floor(moves_left * self._pace))
+        return max(1, math.floor((moves_left + max(0, moves_left - _CROWD)) * self._pace))
 
     def _rounds_left(self) -> int:
         moves, rounds = self._moves_left(), 0
@@ -129,13 +133,15 @@ class Elimination(Selector):
         return rounds
 
     def _play_round(self, probes: Sequence[Probe]) -> None:
+        if self._pairs is None:
+            self._pairs = unlearned_pairs(probes, self.gates)
         moves = self._moves()
         halved = {
             axis: sizes | {m.table: m.size for m in moves if m.axis == axis}
             for axis, sizes in self._ledger.sizes.items()
         }
         batches = (self._pool(probe, halved) for probe in probes)
-        played = Round(self, self._ledger, moves, batches, self._surprises)
+        played = Round(self, self._ledger, moves, batches, self._surprises, self._pairs)
         self._notice_partners(played.effects())
         steps = played.best_steps(self._quota(self._moves_left()))
         self._halving_values |= {(move.table, move.axis): played.value(move) for move in moves if move.table}
@@ -163,6 +169,13 @@ class Elimination(Selector):
             for move, before in self._effects.items():
                 if before > gone.worth / 2 and effects.get(move, 0) < before / 4:
                     self._partners[move] = gone.move.fields[0]
+            for pair in self._pairs or ():
+                if gone.move.fields[0] in pair:
+                    self._partners |= {
+                        Move((name,)): gone.move.fields[0]
+                        for name in pair
+                        if name in self._ledger.open and Move((name,)) not in effects
+                    }
         self._effects, self._last_taken = effects, None
 
     def _value_of_return(self, move: Move, played: Round) -> float:

@@ -25,11 +25,14 @@ class FieldGates:
             gated = values * scales.repeat_interleave(repeats, dim=1, output_size=values.shape[1])
         return with_values(pooled, gated)
 
+    def owners(self, pooled: KeyedTensor) -> list[str]:
+        """The field of each key. TorchRec writes FIELD@TABLE when a field is looked up in several tables."""
+        return [key if key in self.index else key.rpartition("@")[0] for key in pooled.keys()]  # noqa: SIM118
+
     def _owner_of_keys(self, pooled: KeyedTensor) -> torch.Tensor:
         keys = tuple(pooled.keys())
         if keys not in self._owners:
-            # TorchRec names the output FIELD@TABLE when a field is looked up in several tables.
-            owners = [self.index[key if key in self.index else key.rpartition("@")[0]] for key in keys]
+            owners = [self.index[name] for name in self.owners(pooled)]
             self._owners[keys] = torch.tensor(owners, device=pooled.values().device)
         return self._owners[keys]
 

@@ -1,7 +1,7 @@
 """One round of elimination: price every move, try the best for real, and take those that hold up."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fieldcut.selection.budget import weigh
@@ -11,7 +11,7 @@ from fieldcut.selection.curve import Step, value_per_cost
 from fieldcut.selection.ranks import rank_count
 from fieldcut.selection.selector import Selector
 
-_TRIAL_ROWS = 4096
+_TRIAL_ROWS = 2048
 _TRIAL_ROWS_PER_COLUMN = 4
 # How far the share of a field's effect that holds on new rows may lie from 1, as a prior standard deviation.
 _DOUBT = 0.7
@@ -37,6 +37,7 @@ class Round:
         moves: Sequence[Move],
         batches: Iterable[Pooled],
         surprises: dict[Move, float],
+        pairs: Mapping[tuple[str, str], float],
     ) -> None:
         self._fields, self._surprises = selector.fields, surprises
         self._index = index = selector.gates.index
@@ -50,6 +51,10 @@ class Round:
             for move in moves
         }
         self._savings = {move: weigh(ledger.saving(move), selector.rates) for move in moves}
+        self._floors: dict[str, float] = {}
+        for pair, gain in pairs.items():
+            if ledger.open.issuperset(pair):
+                self._floors |= {name: max(gain, self._floors.get(name, 0)) for name in pair}
         self._open = [*heads.values(), *tails.values()]
         self._tried: dict[tuple[Move, ...], tuple[float, float]] = {}
 
@@ -110,8 +115,12 @@ class Round:
         change = max(price.change, self._surprises.get(move, 0) * price.unaided)
         if alone and (move,) in self._tried:
             change = self._tried[move,][0]
-        value = value_per_cost(change * self._holds(price), self._savings[move])
+        value = value_per_cost(self._at_least(move, change * self._holds(price)), self._savings[move])
         return _Bid(move, self._columns[move], price, change, value)
+
+    def _at_least(self, move: Move, worth: float) -> float:
+        """A field is worth at least what it would gain with an open partner, once the model learns the pair."""
+        return max([worth, *(self._floors[name] for name in move.fields if name in self._floors)])
 
     def _holds(self, price: Price, prior: float = 1.0) -> float:
         """The rise in log loss per unit of change: 1 for a calibrated model, and -1 for memorised noise.
@@ -154,7 +163,9 @@ class Round:
             holds = self._holds(bid.price, prior=rows * bid.change / (rows * bid.change + 2))
             error = math.sqrt(2 * change * share / rows)
             closest = self._closest(bid, staying)
-            steps.append(Step(bid.move, change * share * holds, error, auc_loss * share * holds, closest))
+            worth = self._at_least(bid.move, measured := change * share * holds)
+            # An unlearned pair has no AUC to measure. For click models the two losses are of about the same size.
+            steps.append(Step(bid.move, worth, error, auc_loss * share * holds + worth - measured, closest))
         return steps
 
     def _closest(self, bid: _Bid, staying: Sequence[int]) -> str | None:
