@@ -1,10 +1,10 @@
 """The default search: AutoField's gates, closed for good a few at a time while the model keeps training."""
 
-import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
@@ -13,8 +13,9 @@ from fieldcut.selection.contributions import Pooled
 from fieldcut.selection.costs import AXES, Ledger, Move
 from fieldcut.selection.curve import Step, value_per_cost
 from fieldcut.selection.gates import with_values
-from fieldcut.selection.pairs import unlearned_pairs
-from fieldcut.selection.round import Round
+from fieldcut.selection.overlap import overlaps
+from fieldcut.selection.pairs import Partners, unlearned_pairs
+from fieldcut.selection.round import Knowledge, Round
 from fieldcut.selection.selector import Probe, Selector
 from fieldcut.selection.shrinking import within_rows, within_widths
 
@@ -23,6 +24,9 @@ _BENCH, _BENCH_RATE = 6, 0.5
 _MAX_RETURNS = 12
 # Beyond this many moves most are worthless, and they go at twice the pace.
 _CROWD = 40
+# When, as shares of the warm-up, the controller first looks at validation rows.
+_PREVIEWS = (0.2, 0.55)
+_MIN_RISK = 0.05
 
 
 class Elimination(Selector):
@@ -38,18 +42,16 @@ class Elimination(Selector):
         self._ledger = Ledger(self.costs)
         self._units = self.budget.droppable(self.fields)
         self._taken: list[Step] = []
-        self._surprises: dict[Move, float] = {}
+        self._returned: set[Move] = set()
+        self._knowledge = Knowledge()
+        self._partners = Partners()
         self._halving_values: dict[tuple[str, str], float] = {}
         self._next_round = warm_up * self.steps
-        self._pairs: dict[tuple[str, str], float] | None = None
-        self._returned: set[Move] = set()
-        self._effects: dict[Move, float] = {}
-        self._partners: dict[Move, str] = {}
-        self._last_taken: Step | None = None
-        # The controller. An open field is dropped from a row at the row's own rate, unless it must stay.
+        self._previews = {math.ceil(share * self._next_round) for share in _PREVIEWS}
+        # The controller. `risk` scales how often an open field is hidden from a row: the more it is worth, the less.
         # A closed field that looks worth having back is shown to a few rows, so that the model remembers it.
         self._open = torch.ones(len(self.fields), device=self.device)
-        self._droppable = self._mask(name for unit in self._units for name in unit)
+        self._risk = self._mask(name for unit in self._units for name in unit)
         self._on_bench = torch.zeros_like(self._open)
 
     def gate_values(self, row_keys: torch.Tensor) -> torch.Tensor:
@@ -61,7 +63,7 @@ class Elimination(Selector):
 
     def _keep_rates(self, harshness: torch.Tensor | float) -> torch.Tensor:
         drop_rate = harshness * (1 - self._min_keep)
-        return self._open * (1 - drop_rate * self._droppable) + self._on_bench * harshness * _BENCH_RATE
+        return self._open * (1 - drop_rate * self._risk) + self._on_bench * harshness * _BENCH_RATE
 
     def _mask(self, names: Iterable[str]) -> torch.Tensor:
         mask = torch.zeros(len(self.fields), device=self.device)
@@ -85,9 +87,11 @@ class Elimination(Selector):
 
     @property
     def wants_averaged_weights(self) -> bool:
-        return self.step + 1 >= self._next_round
+        return self.step + 1 >= self._next_round or self.step + 1 in self._previews
 
     def update(self, probes: Sequence[Probe]) -> None:
+        if self.step in self._previews and self._moves():
+            self._price(probes)
         while self.step >= self._next_round and self._moves():
             self._play_round(probes)
             self._next_round += (self.steps - self._next_round) / max(1, self._rounds_left())
@@ -132,19 +136,29 @@ class Elimination(Selector):
             moves, rounds = moves - self._quota(moves), rounds + 1
         return rounds
 
-    def _play_round(self, probes: Sequence[Probe]) -> None:
-        if self._pairs is None:
-            self._pairs = unlearned_pairs(probes, self.gates)
+    def _price(self, probes: Sequence[Probe]) -> Round:
+        """Price every move, and set the controller by the result."""
         moves = self._moves()
         halved = {
-            axis: sizes | {m.table: m.size for m in moves if m.axis == axis}
+            axis: sizes | {move.table: move.size for move in moves if move.axis == axis}
             for axis, sizes in self._ledger.sizes.items()
         }
-        batches = (self._pool(probe, halved) for probe in probes)
-        played = Round(self, self._ledger, moves, batches, self._surprises, self._pairs)
-        self._notice_partners(played.effects())
-        steps = played.best_steps(self._quota(self._moves_left()))
+        played = Round(self, self._ledger, moves, (self._pool(probe, halved) for probe in probes), self._knowledge)
         self._halving_values |= {(move.table, move.axis): played.value(move) for move in moves if move.table}
+        # Hiding a strong field would only teach a weaker one to stand in for it.
+        units = set(self._units)
+        ranked = sorted((move for move in moves if move.fields in units), key=played.value)
+        risks = np.linspace(1, _MIN_RISK, len(ranked))
+        by_name = {name: risk for move, risk in zip(ranked, risks, strict=True) for name in move.fields}
+        self._risk = self._risk.new_tensor([by_name.get(name, 1) for name in self.fields]) * (self._risk > 0)
+        return played
+
+    def _play_round(self, probes: Sequence[Probe]) -> None:
+        if not self._taken:
+            self._knowledge.pairs, self._knowledge.overlaps = unlearned_pairs(probes, self.gates), overlaps(probes)
+        played = self._price(probes)
+        self._partners.observe(played.effects(), self._knowledge.pairs)
+        steps = played.best_steps(self._quota(self._moves_left()))
         last = value_per_cost(steps[-1].worth, weigh(self._ledger.saving(steps[-1].move), self.rates))
         values = {step: self._value_of_return(step.move, played) for step in self._taken if step.move.fields}
         bench = [step for step in sorted(values, key=values.__getitem__, reverse=True) if values[step] > 0][:_BENCH]
@@ -158,25 +172,9 @@ class Elimination(Selector):
         else:
             for step in steps:
                 self._ledger.apply(step.move)
-            self._taken += [dataclasses.replace(step, partner=self._partners.pop(step.move, None)) for step in steps]
-            self._last_taken = max(steps, key=lambda step: step.worth)
+            self._taken += self._partners.label(steps)
         self._open = self._mask(self._ledger.open)
         self._on_bench = self._mask(name for step in bench for name in step.move.fields)
-
-    def _notice_partners(self, effects: dict[Move, float]) -> None:
-        """A field whose effect vanished along with another field had only helped together with it."""
-        if (gone := self._last_taken) and gone.move.fields and gone.worth > 2 * gone.error:
-            for move, before in self._effects.items():
-                if before > gone.worth / 2 and effects.get(move, 0) < before / 4:
-                    self._partners[move] = gone.move.fields[0]
-            for pair in self._pairs or ():
-                if gone.move.fields[0] in pair:
-                    self._partners |= {
-                        Move((name,)): gone.move.fields[0]
-                        for name in pair
-                        if name in self._ledger.open and Move((name,)) not in effects
-                    }
-        self._effects, self._last_taken = effects, None
 
     def _value_of_return(self, move: Move, played: Round) -> float:
         self._ledger.reopen(move.fields)

@@ -1,8 +1,8 @@
 """One round of elimination: price every move, try the best for real, and take those that hold up."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from fieldcut.selection.budget import weigh
 from fieldcut.selection.contributions import Pooled, Price, Surrogate, Trial
@@ -16,6 +16,8 @@ _TRIAL_ROWS_PER_COLUMN = 4
 # How far the share of a field's effect that holds on new rows may lie from 1, as a prior standard deviation.
 _DOUBT = 0.7
 _MIN_CORRELATION = 0.2
+# How much stronger, per unit that it falls short of being a copy, a field must be to displace one that it determines.
+_STRONGER = 4
 
 
 @dataclass(frozen=True)
@@ -24,22 +26,32 @@ class _Bid:
     columns: tuple[int, ...]
     price: Price
     change: float
+    unique: float
     value: float
 
 
-class Round:
-    """`surprises` outlives the round. It holds, for each move that was tried, its change over its unaided change."""
+@dataclass
+class Knowledge:
+    """What outlives a round. `surprises` holds each tried move's change over its unaided change.
 
+    `pairs` and `overlaps` come from the modules of those names.
+    """
+
+    pairs: Mapping[tuple[str, str], float] = field(default_factory=dict)
+    overlaps: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    surprises: dict[Move, float] = field(default_factory=dict)
+
+
+class Round:
     def __init__(
         self,
         selector: Selector,
         ledger: Ledger,
         moves: Sequence[Move],
         batches: Iterable[Pooled],
-        surprises: dict[Move, float],
-        pairs: Mapping[tuple[str, str], float],
+        knowledge: Knowledge,
     ) -> None:
-        self._fields, self._surprises = selector.fields, surprises
+        self._fields, self._surprises = selector.fields, knowledge.surprises
         self._index = index = selector.gates.index
         halving = {name for move in moves if move.table for name in ledger.users(move.table)}
         heads = {name: index[name] for name in self._fields if name in ledger.open}
@@ -52,7 +64,7 @@ class Round:
         }
         self._savings = {move: weigh(ledger.saving(move), selector.rates) for move in moves}
         self._floors: dict[str, float] = {}
-        for pair, gain in pairs.items():
+        for pair, gain in knowledge.pairs.items():
             if ledger.open.issuperset(pair):
                 self._floors |= {name: max(gain, self._floors.get(name, 0)) for name in pair}
         self._open = [*heads.values(), *tails.values()]
@@ -68,6 +80,19 @@ class Round:
                 self._trial.add(batch, logits)
                 rows_wanted -= batch.probe.features.stride() * rank_count()
         self._surrogate.fit()
+        # A table that has lost rows no longer tells all its ids apart.
+        telling = heads.keys() - {name for table in ledger.cut.rows for name in ledger.users(table)}
+        effect = {name: self._surrogate.price([column]).unaided for name, column in heads.items()}
+        # Where the finer field is not also the stronger, the coarser may be the better one to keep.
+        self._overlaps = {
+            Move((name,)): {
+                heads[finer]: share
+                for finer, share in others.items()
+                if finer in telling and effect[finer] >= effect[name] * (1 + _STRONGER * (1 - share))
+            }
+            for name, others in knowledge.overlaps.items()
+            if name in heads
+        }
 
     def gain(self, name: str) -> float:
         """The fall in log loss from opening a closed field again, less what chance alone would give."""
@@ -101,7 +126,7 @@ class Round:
                 break
             if not closed.isdisjoint(bid.columns):
                 continue
-            bid = self._bid(bid.move, surrogate, alone=not chosen)
+            bid = self._bid(bid.move, surrogate, closed)
             # Its twin may just have gone. Then it no longer belongs among the cheapest.
             if chosen and bid.value > waiting[min(position + quota, len(waiting) - 1)].value:
                 continue
@@ -110,13 +135,19 @@ class Round:
             surrogate.remove(bid.columns)
         return chosen
 
-    def _bid(self, move: Move, surrogate: Surrogate, alone: bool = True) -> _Bid:
+    def _bid(self, move: Move, surrogate: Surrogate, closed: Collection[int] = ()) -> _Bid:
+        """`closed` holds the columns of the moves already proposed in this round."""
         price = surrogate.price(self._columns[move])
         change = max(price.change, self._surprises.get(move, 0) * price.unaided)
-        if alone and (move,) in self._tried:
+        if not closed and (move,) in self._tried:
             change = self._tried[move,][0]
-        value = value_per_cost(self._at_least(move, change * self._holds(price)), self._savings[move])
-        return _Bid(move, self._columns[move], price, change, value)
+        # A field that another determines adds only by pooling that one's values, which a near-copy does not do.
+        overlap = max(
+            (share for other, share in self._overlaps.get(move, {}).items() if other not in closed), default=0
+        )
+        unique = (1 - overlap) ** 2
+        value = value_per_cost(self._at_least(move, change * unique * self._holds(price)), self._savings[move])
+        return _Bid(move, self._columns[move], price, change, unique, value)
 
     def _at_least(self, move: Move, worth: float) -> float:
         """A field is worth at least what it would gain with an open partner, once the model learns the pair."""
@@ -157,7 +188,7 @@ class Round:
         staying = [column for column in self._open if column < len(self._fields) and column not in closed]
         steps = []
         for bid in bids:
-            share = bid.change / expected
+            share = bid.change * bid.unique / expected
             # A change too small for the labels to confirm is as likely noise as signal. Counting each such change
             # as a loss would add up to a false slope over hundreds of fields.
             holds = self._holds(bid.price, prior=rows * bid.change / (rows * bid.change + 2))
