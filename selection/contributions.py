@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
+from fieldcut import FieldcutError
 from fieldcut.selection.gates import FieldGates, with_values
 from fieldcut.selection.metrics import Array, expected_auc
 from fieldcut.selection.ranks import sum_over_ranks
@@ -78,6 +79,8 @@ class Surrogate:
         sum_over_ranks(self._sums)
         curvature, slope, (weight, squared_weight) = (total.cpu().numpy() for total in self._sums)
         self.rows = float(weight**2 / squared_weight)
+        if not np.isfinite(curvature).all():
+            raise FieldcutError("The model's output is not finite during the search. Lower its learning rates.")
         sizes, correlation = _standardise(curvature / weight)
         slope, shut = slope / weight / sizes, len(self._closed)
         self._scales, self._correlation = sizes[shut:], correlation[shut:, shut:]

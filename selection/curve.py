@@ -99,11 +99,13 @@ class Search:
     def under(self, budget: Budget, costs: Costs) -> "Search":
         """The same findings under a budget that the search did not know: other rules, or another kind of cost."""
         last = {name: index for index, step in enumerate(self.steps) for name in step.move.fields}
-        placed = {(index, ()): step for index, step in enumerate(self.steps) if budget.permits(step.move)}
+        placed: dict[tuple[int, tuple[str, ...]], Step] = {
+            (index, ()): step for index, step in enumerate(self.steps) if budget.permits(step.move)
+        }
         for unit in budget.droppable(costs.fields):
             if all(name in last for name in unit):
                 indices = sorted({last[name] for name in unit})
-                placed[indices[-1], unit] = _merged(unit, [self.steps[index] for index in indices])  # type: ignore[index]
+                placed[indices[-1], unit] = _merged(unit, [self.steps[index] for index in indices])
         steps = [placed[key] for key in sorted(placed)]
         rates = budget.rates(costs)
         if rates.keys() != self.rates.keys():
@@ -123,13 +125,14 @@ def _take_back(move: Move, regrow: Move | None, ledger: Ledger, budget: Budget) 
 
 
 def _merged(unit: tuple[str, ...], steps: Sequence[Step]) -> Step:
-    return Step(
-        Move(unit),
-        worth=sum(step.worth for step in steps),
-        error=sum(step.error**2 for step in steps) ** 0.5,
-        auc_loss=sum(step.auc_loss for step in steps),
-        closest=steps[0].closest,
-        partner=steps[0].partner,
+    """One step for a unit. Of a step that also dropped other fields, it takes its share."""
+    parts = [(step, len(set(unit).intersection(step.move.fields)) / len(step.move.fields)) for step in steps]
+    return dataclasses.replace(
+        steps[0],
+        move=Move(unit),
+        worth=sum(step.worth * share for step, share in parts),
+        error=sum(step.error**2 * share for step, share in parts) ** 0.5,
+        auc_loss=sum(step.auc_loss * share for step, share in parts),
     )
 
 

@@ -132,7 +132,7 @@ class Elimination(Selector):
 
     def _rounds_left(self) -> int:
         moves, rounds = self._moves_left(), 0
-        while moves:
+        while moves > 0:
             moves, rounds = moves - self._quota(moves), rounds + 1
         return rounds
 

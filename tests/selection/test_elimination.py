@@ -1,0 +1,66 @@
+"""The default selector in a plain loop, on an unsharded collection, with no process group of its own."""
+
+import pytest
+import torch
+from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
+
+from fieldcut import FieldcutError
+from fieldcut.selection.budget import Budget
+from fieldcut.selection.costs import Costs, Move
+from fieldcut.selection.curve import Search, Step
+from fieldcut.selection.elimination import Elimination
+from fieldcut.selection.gates import FieldGates
+from fieldcut.selection.overlap import overlaps
+from fieldcut.selection.pairs import unlearned_pairs
+from fieldcut.selection.selector import Probe
+from tests.helpers import table
+
+ROWS = 6000
+
+
+@pytest.fixture
+def ids():
+    torch.manual_seed(0)
+    user = torch.randint(400, (ROWS,))
+    columns = {"user": user, "zip": user // 2, "gender": user % 2, "twin": 399 - user}
+    columns |= {"left": torch.randint(4, (ROWS,)), "right": torch.randint(4, (ROWS,))}
+    return columns | {f"noise{size}": torch.randint(size, (ROWS,)) for size in range(2, 60)}
+
+
+def probe_of(ids, chances, head=lambda pooled: pooled.values().sum(dim=1) * 0):
+    tables = [table(name, 400, width=8) for name in ids]
+    lengths = torch.ones(ROWS * len(ids), dtype=torch.int32)
+    features = KeyedJaggedTensor(list(ids), torch.cat(list(ids.values())), lengths=lengths)
+    return Probe(features, chances.bernoulli(), torch.ones(ROWS), EmbeddingBagCollection(tables), head), Costs(tables)
+
+
+def test_an_unlearned_pair_is_found_at_about_its_worth_and_copies_are_not_pairs(ids):
+    together = torch.where(ids["left"] % 2 == ids["right"] % 2, 0.15, -0.15)
+    probe, costs = probe_of(ids, 0.5 + together + (ids["gender"] - 0.5) * 0.2)
+    assert unlearned_pairs([probe], FieldGates(costs.fields)) == {("left", "right"): pytest.approx(0.04, abs=0.015)}
+
+
+def test_overlaps_say_how_nearly_a_determined_field_is_a_copy(ids):
+    found = overlaps([probe_of(ids, torch.full((ROWS,), 0.5))[0]])
+    assert set(found) == {"user", "twin", "zip", "gender"}
+    assert [found[name]["user"] for name in ("twin", "zip", "gender")] == pytest.approx([1, 0.5, 0], abs=0.12)
+
+
+@pytest.mark.parametrize("pace", [0.1, 1])
+def test_the_curve_drops_every_field_once_at_any_pace(ids, pace):
+    probe, costs = probe_of(ids, torch.full((ROWS,), 0.5), lambda pooled: pooled.values().mean(dim=1))
+    selector = Elimination(costs, Budget(), 2, 0, torch.device("cpu"), pace=pace)
+    selector.after_step([probe])
+    assert sorted(step.move.fields[0] for step in selector.finish([probe]).steps) == sorted(ids)
+
+
+def test_a_model_that_gives_nan_stops_the_search(ids):
+    probe, costs = probe_of(ids, torch.full((ROWS,), 0.5), lambda pooled: pooled.values().sum(dim=1) * torch.nan)
+    with pytest.raises(FieldcutError, match="not finite"):
+        Elimination(costs, Budget(), 2, 0, torch.device("cpu")).finish([probe])
+
+
+def test_fields_that_went_together_share_their_loss():
+    costs = Costs([table("shared", 9, "a", "b"), table("c", 9)])
+    search = Search([Step(Move(("a", "b")), 0.2, auc_loss=0.1), Step(Move(("c",)), 0.5)], Budget().rates(costs))
+    assert search.under(Budget(), costs).curve(costs)[-1].auc_loss == pytest.approx(0.1)
