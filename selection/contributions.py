@@ -52,11 +52,12 @@ class Pooled:
 @dataclass(frozen=True)
 class Price:
     """`change` is how far a move shifts the predictions (KL divergence) once the other fields make up for it,
-    and `unaided` how far if they do not. `evidence` is what the labels say that the log loss rises by."""
+    and `unaided` how far if they do not. The evidence is what the labels say that the log loss rises by."""
 
     change: float
     unaided: float
     evidence: float
+    unaided_evidence: float
 
 
 class Surrogate:
@@ -85,7 +86,8 @@ class Surrogate:
         slope, shut = slope / weight / sizes, len(self._closed)
         self._scales, self._correlation = sizes[shut:], correlation[shut:, shut:]
         self._inverse = np.linalg.inv(self._correlation + _RIDGE * np.eye(len(self._scales)))
-        self._corrections = self._inverse @ slope[shut:]
+        self._slope = slope[shut:]
+        self._corrections = self._inverse @ self._slope
 
         # What each closed column would gain, at its best scale, beyond what the open ones can give.
         overlap = correlation[:shut, shut:]
@@ -97,10 +99,8 @@ class Surrogate:
         block = [self._position[column] for column in columns]
         scales, corrections, square = self._scales[block], self._corrections[block], np.ix_(block, block)
         shift = scales / self._inverse[square][0] if len(block) == 1 else np.linalg.solve(self._inverse[square], scales)
-        change = float(scales @ shift) / 2
-        return Price(
-            change, float(scales @ self._correlation[square] @ scales) / 2, change + float(corrections @ shift)
-        )
+        change, unaided = float(scales @ shift) / 2, float(scales @ self._correlation[square] @ scales) / 2
+        return Price(change, unaided, change + float(corrections @ shift), unaided + float(scales @ self._slope[block]))
 
     def remove(self, columns: Sequence[int]) -> None:
         """Close columns and rescale the rest, so that the twin of a closed copy now carries both shares."""

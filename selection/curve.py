@@ -16,8 +16,8 @@ class Step:
     """A move and its estimated price, given the moves before it.
 
     `worth` is the rise in validation log loss and `error` its standard error. `auc_loss` is the fall in AUC.
-    `closest` names the remaining field whose effect was most alike, and `partner` one that the move's fields had
-    only helped together with.
+    `closest` names the remaining field that was most alike, and `is_copy` says that it was all but the same.
+    `partner` names a field that the move's fields had only helped together with.
     """
 
     move: Move
@@ -25,6 +25,7 @@ class Step:
     error: float = 0.0
     auc_loss: float = 0.0
     closest: str | None = None
+    is_copy: bool = False
     partner: str | None = None
 
 

@@ -160,7 +160,9 @@ class Elimination(Selector):
         self._partners.observe(played.effects(), self._knowledge.pairs)
         steps = played.best_steps(self._quota(self._moves_left()))
         last = value_per_cost(steps[-1].worth, weigh(self._ledger.saving(steps[-1].move), self.rates))
-        values = {step: self._value_of_return(step.move, played) for step in self._taken if step.move.fields}
+        # A copy never returns, or the curve would hold it beside its twin. The twin can.
+        dropped = [step for step in self._taken if step.move.fields and not step.is_copy]
+        values = {step: self._value_of_return(step.move, played) for step in dropped}
         bench = [step for step in sorted(values, key=values.__getitem__, reverse=True) if values[step] > 0][:_BENCH]
         best = next((step for step in bench if step.move not in self._returned), None)
         if best and values[best] > last and len(self._returned) < _MAX_RETURNS:

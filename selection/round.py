@@ -15,7 +15,7 @@ _TRIAL_ROWS = 2048
 _TRIAL_ROWS_PER_COLUMN = 4
 # How far the share of a field's effect that holds on new rows may lie from 1, as a prior standard deviation.
 _DOUBT = 0.7
-_MIN_CORRELATION = 0.2
+_MIN_CORRELATION, _COPY_LIKENESS = 0.3, 0.85
 # How much stronger, per unit that it falls short of being a copy, a field must be to displace one that it determines.
 _STRONGER = 4
 
@@ -51,7 +51,7 @@ class Round:
         batches: Iterable[Pooled],
         knowledge: Knowledge,
     ) -> None:
-        self._fields, self._surprises = selector.fields, knowledge.surprises
+        self._fields, self._surprises, self._finer = selector.fields, knowledge.surprises, knowledge.overlaps
         self._index = index = selector.gates.index
         halving = {name for move in moves if move.table for name in ledger.users(move.table)}
         heads = {name: index[name] for name in self._fields if name in ledger.open}
@@ -146,20 +146,24 @@ class Round:
             (share for other, share in self._overlaps.get(move, {}).items() if other not in closed), default=0
         )
         unique = (1 - overlap) ** 2
-        value = value_per_cost(self._at_least(move, change * unique * self._holds(price)), self._savings[move])
+        value = value_per_cost(self._at_least(move, change * unique * self._holds(price, change)), self._savings[move])
         return _Bid(move, self._columns[move], price, change, unique, value)
 
     def _at_least(self, move: Move, worth: float) -> float:
         """A field is worth at least what it would gain with an open partner, once the model learns the pair."""
         return max([worth, *(self._floors[name] for name in move.fields if name in self._floors)])
 
-    def _holds(self, price: Price, prior: float = 1.0) -> float:
-        """The rise in log loss per unit of change: 1 for a calibrated model, and -1 for memorised noise.
+    def _holds(self, price: Price, change: float, prior: float = 1.0) -> float:
+        """The rise in log loss per unit of `change`: 1 for a calibrated model, and -1 for memorised noise.
 
         The labels decide where the change is large enough for them to tell, and the prior elsewhere.
         """
         precision = _DOUBT**2 * self._surrogate.rows / 2
-        return (prior + precision * price.evidence) / (1 + precision * price.change)
+        aided = (prior + precision * price.evidence) / (1 + precision * price.change)
+        unaided = (prior + precision * price.unaided_evidence) / (1 + precision * price.unaided)
+        # What the other fields turned out not to make up for is judged as if they had not tried.
+        foreseen = min(1.0, price.change / max(change, 1e-12))
+        return foreseen * aided + (1 - foreseen) * unaided
 
     def _try(self, bids: Sequence[_Bid]) -> tuple[float, float]:
         moves = tuple(bid.move for bid in bids)
@@ -191,16 +195,22 @@ class Round:
             share = bid.change * bid.unique / expected
             # A change too small for the labels to confirm is as likely noise as signal. Counting each such change
             # as a loss would add up to a false slope over hundreds of fields.
-            holds = self._holds(bid.price, prior=rows * bid.change / (rows * bid.change + 2))
+            holds = self._holds(bid.price, bid.change, prior=rows * bid.change / (rows * bid.change + 2))
             error = math.sqrt(2 * change * share / rows)
-            closest = self._closest(bid, staying)
+            closest, is_copy = self._closest(bid, staying)
             worth = self._at_least(bid.move, measured := change * share * holds)
             # An unlearned pair has no AUC to measure. For click models the two losses are of about the same size.
-            steps.append(Step(bid.move, worth, error, auc_loss * share * holds + worth - measured, closest))
+            steps.append(Step(bid.move, worth, error, auc_loss * share * holds + worth - measured, closest, is_copy))
         return steps
 
-    def _closest(self, bid: _Bid, staying: Sequence[int]) -> str | None:
+    def _closest(self, bid: _Bid, staying: Sequence[int]) -> tuple[str | None, bool]:
+        """The staying field that is most like the one that goes, and whether it is a copy."""
         if bid.move.table or not staying:
-            return None
+            return None, False
+        finer = self._finer.get(bid.move.fields[0], {})
+        if determining := [self._fields[column] for column in staying if self._fields[column] in finer]:
+            name = max(determining, key=finer.__getitem__)
+            return name, finer[name] > _COPY_LIKENESS
         column, correlation = self._surrogate.closest(bid.columns[0], staying)
-        return self._fields[column] if correlation > _MIN_CORRELATION else None
+        is_copy = correlation > _COPY_LIKENESS and bid.change < bid.price.unaided / 4
+        return self._fields[column] if correlation > _MIN_CORRELATION else None, is_copy
