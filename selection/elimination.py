@@ -42,6 +42,7 @@ class Elimination(Selector):
         self._ledger = Ledger(self.costs)
         self._units = self.budget.droppable(self.fields)
         self._taken: list[Step] = []
+        self._values: dict[Move, float] = {}
         self._returned: set[Move] = set()
         self._knowledge = Knowledge()
         self._partners = Partners()
@@ -159,13 +160,14 @@ class Elimination(Selector):
         played = self._price(probes)
         self._partners.observe(played.effects(), self._knowledge.pairs)
         steps = played.best_steps(self._quota(self._moves_left()))
-        last = value_per_cost(steps[-1].worth, weigh(self._ledger.saving(steps[-1].move), self.rates))
+        for step in steps:
+            self._values[step.move] = value_per_cost(step.worth, weigh(self._ledger.saving(step.move), self.rates))
         # A copy never returns, or the curve would hold it beside its twin. The twin can.
         dropped = [step for step in self._taken if step.move.fields and not step.is_copy]
         values = {step: self._value_of_return(step.move, played) for step in dropped}
         bench = [step for step in sorted(values, key=values.__getitem__, reverse=True) if values[step] > 0][:_BENCH]
-        best = next((step for step in bench if step.move not in self._returned), None)
-        if best and values[best] > last and len(self._returned) < _MAX_RETURNS:
+        best = next((step for step in bench if self._may_return(step, values[step], steps[-1])), None)
+        if best:
             # It went because other fields covered it, and those have gone since. It now leaves later on the curve.
             self._ledger.reopen(best.move.fields)
             self._returned.add(best.move)
@@ -177,6 +179,13 @@ class Elimination(Selector):
             self._taken += self._partners.label(steps)
         self._open = self._mask(self._ledger.open)
         self._on_bench = self._mask(name for step in bench for name in step.move.fields)
+
+    def _may_return(self, step: Step, value: float, coming: Step) -> bool:
+        if step.move in self._returned or len(self._returned) >= _MAX_RETURNS:
+            return False
+        # A return puts the field into every cut since it left, so it must also be in the class of what went there.
+        since = self._taken[self._taken.index(step) :]
+        return value > self._values[coming.move] and 2 * value > max(self._values[later.move] for later in since)
 
     def _value_of_return(self, move: Move, played: Round) -> float:
         self._ledger.reopen(move.fields)
