@@ -12,12 +12,11 @@ from benchmarks.harness import SEEDS, Bench, given_splits, split_path
 from fieldcut.selection.metrics import auc
 from fieldcut.selection.verdict import Scored, compare
 
-TRIES = 12
-
 
 def lightgbm_scores(name, numeric):
     """Test scores for each seed, with the best of a random search."""
     train, valid, test = (pq.read_table(split_path(name, split)) for split in ("train", "valid", "test"))
+    small = len(train) < 500_000
     columns = [column for column in train.column_names if column != "label"]
     codes = {column: train[column].unique() for column in columns if column not in numeric}
 
@@ -36,7 +35,7 @@ def lightgbm_scores(name, numeric):
 
     def fit(settings, seed):
         fixed = {"objective": "binary", "metric": "auc", "verbose": -1, "seed": seed}
-        fixed["learning_rate"] = 0.03 if len(train) < 500_000 else 0.1
+        fixed["learning_rate"] = 0.03 if small else 0.2
         return lightgbm.train(
             fixed | settings, training, 2000, [validation], callbacks=[lightgbm.early_stopping(50, verbose=False)]
         )
@@ -51,7 +50,7 @@ def lightgbm_scores(name, numeric):
         "max_cat_threshold": [32, 256],
         "lambda_l2": [0, 20],
     }
-    tries = [{key: random.choice(values).item() for key, values in space.items()} for _ in range(TRIES)]
+    tries = [{key: random.choice(values).item() for key, values in space.items()} for _ in range(12 if small else 2)]
     best = max(tries, key=lambda settings: fit(settings, 0).best_score["valid_0"]["auc"])
     return test["label"].to_numpy(), [fit(best, seed).predict(matrix(test)) for seed in SEEDS]
 

@@ -74,8 +74,8 @@ def generated(rows, count, seed):
     return recovered(top(search, costs, 10).fields, needed), ratio
 
 
-def planted():
-    for seed in range(10):
+def planted(first=0):
+    for seed in range(int(first), int(first) + 10):
         print(
             "seed {}: recovered {}, the search took {:.2f} trainings".format(seed, *generated(100_000, 200, seed)),
             flush=True,
@@ -86,7 +86,7 @@ def wide():
     print("1,000 fields: recovered {}, the search took {:.2f} trainings".format(*generated(100_000, 1000, 0)))
 
 
-def curve():
+def curve(*names):
     """Each rival gets the setting that is best on validation rows, at about the default search's compute or more."""
     settings = {
         "elimination": [[]],
@@ -96,7 +96,7 @@ def curve():
         ],
         "permutation": [["selection.repeats=4"], ["selection.repeats=4", "selection.epochs=2.5"]],
     }
-    for name in ("criteo", "census"):
+    for name in names or ("criteo", "census"):
         bench = Bench(*given_splits(name))
         for selector, choices in settings.items():
 

@@ -18,15 +18,19 @@ _DOUBT = 0.7
 _MIN_CORRELATION, _COPY_LIKENESS = 0.3, 0.85
 # How much stronger, per unit that it falls short of being a copy, a field must be to displace one that it determines.
 _STRONGER = 4
+# A table trained narrow loses only a small part of what cutting a trained one does.
+_NARROWING_LOSS = 0.05
 
 
 @dataclass(frozen=True)
 class _Bid:
+    """`lasting` is the share of the change that is expected to outlast retraining."""
+
     move: Move
     columns: tuple[int, ...]
     price: Price
     change: float
-    unique: float
+    lasting: float
     value: float
 
 
@@ -145,9 +149,9 @@ class Round:
         overlap = max(
             (share for other, share in self._overlaps.get(move, {}).items() if other not in closed), default=0
         )
-        unique = (1 - overlap) ** 2
-        value = value_per_cost(self._at_least(move, change * unique * self._holds(price, change)), self._savings[move])
-        return _Bid(move, self._columns[move], price, change, unique, value)
+        lasting = _NARROWING_LOSS if move.axis == "width" else (1 - overlap) ** 2
+        value = value_per_cost(self._at_least(move, change * lasting * self._holds(price, change)), self._savings[move])
+        return _Bid(move, self._columns[move], price, change, lasting, value)
 
     def _at_least(self, move: Move, worth: float) -> float:
         """A field is worth at least what it would gain with an open partner, once the model learns the pair."""
@@ -192,7 +196,7 @@ class Round:
         staying = [column for column in self._open if column < len(self._fields) and column not in closed]
         steps = []
         for bid in bids:
-            share = bid.change * bid.unique / expected
+            share = bid.change * bid.lasting / expected
             # A change too small for the labels to confirm is as likely noise as signal. Counting each such change
             # as a loss would add up to a false slope over hundreds of fields.
             holds = self._holds(bid.price, bid.change, prior=rows * bid.change / (rows * bid.change + 2))
