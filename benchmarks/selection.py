@@ -92,7 +92,15 @@ def curve(*names):
         "elimination": [[]],
         "autofield": [
             [f"selection.learning_rate={rate}", f"selection.min_temperature={cold}"]
-            for rate, cold in ((0.01, 0.2), (0.05, 0.2), (0.2, 0.2), (0.05, 0.6))
+            for rate, cold in (
+                (0.001, 0.2),
+                (0.003, 0.2),
+                (0.01, 0.6),
+                (0.01, 0.2),
+                (0.05, 0.2),
+                (0.2, 0.2),
+                (0.05, 0.6),
+            )
         ],
         "permutation": [["selection.repeats=4"], ["selection.repeats=4", "selection.epochs=2.5"]],
     }

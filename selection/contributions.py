@@ -115,7 +115,7 @@ class Surrogate:
         centred = _partial_correlation(self._correlation, self.columns.index(column))
         likeness = {other: abs(centred[self._position[other]]) for other in among}
         best = max(likeness, key=likeness.__getitem__)
-        return best, likeness[best]
+        return best, float(likeness[best])
 
     def fork(self) -> "Surrogate":
         """A copy whose removals leave this one as it is."""
