@@ -68,7 +68,7 @@ class Partners:
                 self._effects
             )
             for move, effect in before.items():
-                if move != gone.move and effect > gone.worth / 2 and effects.get(move, 0) < effect / 4:
+                if move != gone.move and effect > gone.worth / 5 and effects.get(move, 0) < effect / 4:
                     self._partner_of[move] = name
         self._effects, self._gone = effects, None
 
