@@ -11,7 +11,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from fieldcut.pipeline.data.encode import Bags
 from fieldcut.pipeline.data.hashing import mix
-from fieldcut.pipeline.data.lanes import Lanes, Window
+from fieldcut.pipeline.data.lanes import FIXED_ORDER, Lanes, Window
 from fieldcut.pipeline.data.pieces import FIELD
 from fieldcut.pipeline.data.schema import Schema
 from fieldcut.pipeline.data.values import Array
@@ -76,7 +76,7 @@ class Loader:
             chances = rare_id_dropout / (rare_id_dropout + vocabulary.entries["count"].to_numpy())
             self._drop_below[table] = np.r_[np.zeros(FIRST_ID), chances * (2**32 - 1)].astype(np.uint32)
 
-    def batches(self, batch_size: int, seed: tuple[int, ...] = (0,), stop: int | None = None) -> Iterator[Batch]:
+    def batches(self, batch_size: int, seed: tuple[int, ...] = FIXED_ORDER, stop: int | None = None) -> Iterator[Batch]:
         """`batch_size` is global. Every rank yields the same number of batches."""
         schema, device, weighted = self._schema, self._device, self._schema.weighted
         columns = ["label", "weight", *(FIELD + name for name in schema.fields)]

@@ -18,7 +18,8 @@ from fieldcut.pipeline.data.pieces import EncodedSplit
 from fieldcut.pipeline.data.values import Array
 from fieldcut.pipeline.storage import Location
 
-_LANES = 64
+_LANES, _SCORED_WINDOW = 64, 2**15
+FIXED_ORDER = (0,)
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,16 @@ class Lanes:
         self._block_edges = np.r_[file_starts[self._block_file] + self._block_group * split.block_rows, split.rows]
 
     def windows(
-        self, columns: Sequence[str], batch_size: int, seed: Sequence[int] = (0,), stop: int | None = None
+        self, columns: Sequence[str], batch_size: int, seed: Sequence[int] = FIXED_ORDER, stop: int | None = None
     ) -> Iterator[Window]:
         """The first `stop` positions of the order that `seed` gives. The next window is read in the background."""
         stop = min(stop or self._split.rows, self._split.rows)
-        size = max(1, len(self._lanes) * self._split.block_rows // batch_size) * batch_size
+        # An order that is only scored needs no wide shuffle, so it is read in smaller windows.
+        rows = len(self._lanes) * self._split.block_rows if seed != FIXED_ORDER else _SCORED_WINDOW
+        size = max(1, rows // batch_size) * batch_size
         routes = {lane: self._route(lane, seed) for lane in self._own}
-        open_file = functools.lru_cache(len(self._own) + 2)(self._open)
+        # A parsed footer takes megabytes, so few stay open.
+        open_file = functools.lru_cache(2)(self._open)
 
         # A block that one window ends in is the one that the next begins with.
         @functools.lru_cache(2 * len(self._own) + 2)
@@ -100,7 +104,7 @@ class Lanes:
             np.searchsorted(self._block_edges, start, "right") - 1, np.searchsorted(self._block_edges, stop)
         )
         random = np.random.default_rng([*seed, lane])
-        # A file's blocks stay together, so that it is opened once.
+        # A file's blocks stay together, which lets the system read ahead.
         files, file_of_block = np.unique(self._block_file[blocks], return_inverse=True)
         blocks = blocks[np.argsort(random.permutation(len(files))[file_of_block] + random.random(len(blocks)))]
         firsts = np.maximum(self._block_edges[blocks], start)

@@ -21,9 +21,11 @@ class Holdout:
         self._lanes, self._world, self._limit = dataset.lanes(split, world), world, limit
         self._negative_weight = dataset.negative_weights[split]
         windows = list(self._lanes.windows(["label", "weight", *dataset.extras], 2**16, stop=limit))
-        self.numbers, rows = self._gathered(
-            np.concatenate([window.numbers for window in windows]), pa.concat_tables(window.rows for window in windows)
-        )
+        self._own_rows = sum(len(window.numbers) for window in windows)
+        windows = [window for of_rank in world.gather(windows) for window in of_rank]
+        numbers = np.concatenate([window.numbers for window in windows])
+        order = np.argsort(numbers)
+        self.numbers, rows = numbers[order], pa.concat_tables(window.rows for window in windows).take(order)
         self.labels = rows["label"].to_numpy()
         self.weights = rows["weight"].to_numpy() * np.where(self.labels > 0, 1.0, self._negative_weight)
         self.groups = rows["group"].to_numpy() if "group" in dataset.extras else None
@@ -44,21 +46,19 @@ class Holdout:
         return np.isin(self.numbers, np.concatenate(self._world.gather(own)))
 
     def score(self, network: ClickNetwork) -> Array:
-        numbers, scores = [], []
-        for batch in self.loader(network.schema).batches(
-            self._world.size * scoring_rows(network.schema), stop=self._limit
-        ):
-            scores.append(network.predict(batch.features, len(batch.labels)).cpu().numpy())
-            numbers.append(batch.row_keys.cpu().numpy())
-        return self._gathered(np.concatenate(numbers), pa.table({"score": np.concatenate(scores)}))[1][
-            "score"
-        ].to_numpy()
+        # Small arrays kept per batch would pin the large ones freed between them.
+        places, scores, done = np.empty(self._own_rows, np.int64), np.empty(self._own_rows), 0
+        size = self._world.size * scoring_rows(network.schema)
+        for batch in self.loader(network.schema).batches(size, stop=self._limit):
+            rows = slice(done, done := done + len(batch.labels))
+            scores[rows] = network.predict(batch.features, len(batch.labels)).cpu().numpy()
+            places[rows] = np.searchsorted(self.numbers, batch.row_keys.cpu().numpy())
+        ordered = np.empty(len(self))
+        for places_of_rank, scores_of_rank in self._world.gather((places, scores)):
+            ordered[places_of_rank] = scores_of_rank
+        # Give the loader's memory back, so that what comes next does not stack on top of it.
+        pa.system_memory_pool().release_unused()
+        return ordered
 
     def metrics(self, scores: Array) -> dict[str, float | None]:
         return summarise(self.labels, scores, self.weights, self.groups)
-
-    def _gathered(self, numbers: Array, rows: pa.Table) -> tuple[Array, pa.Table]:
-        of_ranks = self._world.gather((numbers, rows))
-        numbers = np.concatenate([pair[0] for pair in of_ranks])
-        order = np.argsort(numbers)
-        return numbers[order], pa.concat_tables(pair[1] for pair in of_ranks).take(order)
