@@ -114,6 +114,8 @@ class Source:
             for batch in reader.iter_batches(self.chunk_rows, unit.row_groups, stored or list(part.types)[:1]):
                 yield start, pa.table({column: self._column(column, batch, part) for column in columns})
                 start += len(batch)
+                # Otherwise the gaps that each chunk leaves in the heap add up over a long input.
+                pa.system_memory_pool().release_unused()
 
     def _column(self, name: str, batch: pa.RecordBatch, part: Part) -> pa.Array:
         if name in part.types:

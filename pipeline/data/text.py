@@ -1,8 +1,11 @@
 """Convert CSV, TSV and JSON Lines to Parquet, once. Delimited values stay text, so no id loses a digit."""
 
 import functools
+import io
+import itertools
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,12 +18,12 @@ from fieldcut.configs.data_settings import TextSettings
 from fieldcut.pipeline.cache import Cache
 from fieldcut.pipeline.data.files import JSON_SUFFIXES, InputFile
 
-_ROW_GROUP_CELLS = 2**21
+_ROW_GROUP_CELLS, _HEADER_ROWS = 2**21, 10
 
 
 def converted(file: InputFile, settings: TextSettings, label: str, scoring: bool, cache: Cache) -> Path:
     """The file as Parquet. When `scoring`, rows with no values stay, since each row must get a score."""
-    entry = cache.entry("text", file.identity, settings, label if settings.columns else None, scoring)
+    entry = cache.entry("text", file.identity, settings, label, scoring)
     if not entry.exists():
         with cache.building(entry) as folder, cache.scratch() as scratch:
             _convert(file, settings, label, scoring, _plain_copy(file, settings, scratch), folder / "rows.parquet")
@@ -28,79 +31,86 @@ def converted(file: InputFile, settings: TextSettings, label: str, scoring: bool
 
 
 def _plain_copy(file: InputFile, settings: TextSettings, scratch: Path) -> Path:
-    """The file on local disk, uncompressed and in UTF-8, under a name that DuckDB cannot take for a glob."""
+    """The file on local disk as plain UTF-8 lines, under a name that DuckDB cannot take for a glob."""
     location, copy = file.location, scratch / "rows"
     try:
-        with location.filesystem.open_input_stream(location.path) as stream, copy.open("wb") as target:
-            shutil.copyfileobj(pa.transcoding_input_stream(stream, settings.encoding, "utf-8"), target, 2**22)
-    except (LookupError, UnicodeError, OSError) as error:
-        raise FieldcutError(f"Cannot read {location} as {settings.encoding} text: {error}") from None
+        with location.filesystem.open_input_stream(location.path) as stream, copy.open("w", encoding="utf-8") as target:
+            shutil.copyfileobj(io.TextIOWrapper(stream, settings.encoding), target, 2**22)
+    except (LookupError, UnicodeError) as error:
+        raise FieldcutError(
+            f"Cannot read {location} as {settings.encoding}: {error}. Set data.text.encoding."
+        ) from None
+    except OSError as error:
+        raise FieldcutError(f"Cannot convert {location}: {error}") from None
     return copy
 
 
 def _convert(file: InputFile, settings: TextSettings, label: str, scoring: bool, source: Path, target: Path) -> None:
     import duckdb  # Jobs on Parquet or prepared data must run without it.
 
-    options = {"memory_limit": "1GB", "temp_directory": str(source.parent), "autoinstall_known_extensions": False}
+    options: Any = {"memory_limit": "1GB", "temp_directory": str(source.parent), "autoinstall_known_extensions": False}
     is_json = any(suffix in JSON_SUFFIXES for suffix in PurePosixPath(file.location.name.lower()).suffixes)
+    if not source.stat().st_size:
+        raise FieldcutError(f"{file.location} is empty. Check the path.")
     try:
-        with duckdb.connect(config=options) as connection:  # type: ignore[arg-type]
+        with duckdb.connect(config=options) as connection:
             connection.execute("SET enable_progress_bar = false")
             if is_json:
                 rows = connection.read_json(
                     str(source), sample_size=-1, hive_partitioning=False, map_inference_threshold=-1
                 )
-                names = rows.columns
+                names, skipped = rows.columns, 0
             else:
-                rows, names = _read_delimited(connection, source, file, settings, label)
-            _write(rows, names, target, settings, scoring)
+                given: Any = {"sep": settings.delimiter} if settings.delimiter else {}
+                rows = connection.read_csv(
+                    str(source), header=False, all_varchar=True, hive_partitioning=False, comment="", **given
+                )
+                names, skipped = _header(rows.limit(_HEADER_ROWS).fetchall(), file, settings, label)
+            _write(rows, names, skipped, target, settings, scoring)
     except (duckdb.Error, OSError) as error:
         cause = " ".join(re.split(r"\n\s*\n|Possible|The search space", str(error))[0].split())[:400]
-        cure = "Mend that line, or set data.text.delimiter or data.text.encoding."
+        cure = "Check that every line has the same columns, or set data.text.delimiter."
         raise FieldcutError(
             f"Cannot read {file.location}: {cause.replace(str(source), file.location.name)} {cure}"
         ) from None
 
 
-def _read_delimited(
-    connection: Any, source: Path, file: InputFile, settings: TextSettings, label: str
-) -> tuple[Any, list[str]]:
-    def read(header: bool) -> Any:
-        delimiter = {"sep": settings.delimiter} if settings.delimiter else {}
-        return connection.read_csv(
-            str(source), header=header, all_varchar=True, hive_partitioning=False, comment="", **delimiter
-        )
-
+def _header(
+    head: Sequence[Sequence[str | None]], file: InputFile, settings: TextSettings, label: str
+) -> tuple[list[str], int]:
+    """The column names, with "" for an unnamed column, and the number of rows before the data."""
+    rows = [[(cell or "").strip() for cell in row] for row in head] or [[""]]
     given = {name.lower(): name for name in settings.columns}
-    if given:
-        rows = read(header=False)
-        (first,) = rows.limit(1).fetchall() or [()]
-        if 2 * sum(str(value).strip().lower() in given for value in first) <= len(first):
-            # Publishers leave the label out of their test files.
-            names = [name for name in settings.columns if name != label or len(first) == len(given)]
-            if len(names) != len(first):
-                raise FieldcutError(
-                    f"{file.location} has {len(first)} columns, but data.text.columns names {len(given)}. "
-                    "Check the file, or set data.text.delimiter."
-                )
-            return rows, names
-    rows = read(header=True)
-    return rows, [given.get(name.lower(), name) for name in rows.columns]
+    if not given:
+        # A spreadsheet's title rows stand above the row that names the label.
+        header = next((number for number, row in enumerate(rows) if label and label in row), 0)
+        return rows[header], header + 1
+    if 2 * sum(cell.lower() in given for cell in rows[0]) > len(rows[0]):
+        return [given.get(cell.lower(), cell) for cell in rows[0]], 1
+    # Publishers leave the label out of their test files.
+    names = [name for name in settings.columns if name != label or len(rows[0]) == len(given)]
+    if len(names) != len(rows[0]):
+        raise FieldcutError(
+            f"{file.location} has {len(rows[0])} columns, but data.text.columns names {len(given)}. "
+            "Check the file, or set data.text.delimiter."
+        )
+    return names, 0
 
 
-def _write(rows: Any, names: list[str], target: Path, settings: TextSettings, scoring: bool) -> None:
+def _write(rows: Any, names: list[str], skipped: int, target: Path, settings: TextSettings, scoring: bool) -> None:
     reader = rows.to_arrow_reader(max(2**12, _ROW_GROUP_CELLS // len(names)))
     with pq.ParquetWriter(target, _cleaned(reader.schema.empty_table(), names, settings).schema) as writer:
         for batch in reader:
-            table = _cleaned(batch, names, settings)
-            if not scoring and all(column.null_count for column in table.columns):
+            table, skipped = _cleaned(batch, names, settings).slice(skipped), max(skipped - len(batch), 0)
+            if not scoring and table.columns and all(column.null_count for column in table.columns):
                 table = table.filter(functools.reduce(pc.or_, (column.is_valid() for column in table.columns)))
             writer.write_table(table)
 
 
 def _cleaned(rows: pa.Table | pa.RecordBatch, names: list[str], settings: TextSettings) -> pa.Table:
+    """Unnamed columns go: they come from a trailing separator, or hold a data frame's index."""
     columns = []
-    for column in rows.columns:
+    for column in itertools.compress(rows.columns, names):
         if pa.types.is_decimal(column.type):
             # DuckDB's type for JSON integers past 63 bits.
             column = column.cast(pa.string())
@@ -110,4 +120,4 @@ def _cleaned(rows: pa.Table | pa.RecordBatch, names: list[str], settings: TextSe
                 column = pc.replace_substring_regex(column, r"^([-+]?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2")
             column = pc.if_else(pc.equal(column, ""), None, column)
         columns.append(column)
-    return pa.table(columns, names=names)
+    return pa.table(columns, names=list(filter(None, names)))

@@ -21,9 +21,20 @@ from fieldcut.pipeline.data.values import (
 DAY = 86_400
 # Timestamps, dates, ISO 8601 text, or seconds to nanoseconds since 1970.
 STANDARD = "standard"
+# Days since 30 December 1899.
+SPREADSHEET = "spreadsheet"
 _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "ds", "day", "hour", "at", "epoch", "pt"}
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d+)?)?)?(Z| ?UTC|[-+]\d\d(:?\d\d)?)?)?$"
 _MONTH_DAY = r"(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_WRITTEN = {
+    "%Y/%m/%d": r"^\d{4}/\d\d?/\d\d?$",
+    "%d.%m.%Y": r"^[0-3]?\d\.[01]?\d\.(19|20)\d\d$",
+    "%d %b %Y": rf"^\d\d? {_MONTH} \d{{4}}$",
+    "%d-%b-%Y": rf"^\d\d?-{_MONTH}-\d{{4}}$",
+    "%d-%b-%y": rf"^\d\d?-{_MONTH}-\d\d$",
+    "%b %d, %Y": rf"^{_MONTH} \d\d?, \d{{4}}$",
+}
 _COMPACT = {
     "%Y%m%d": rf"^(19|20)\d\d{_MONTH_DAY}$",
     "%y%m%d%H": rf"^\d\d{_MONTH_DAY}([01]\d|2[0-3])$",
@@ -47,14 +58,16 @@ def time_format(name: str, values: pa.Array | pa.ChunkedArray, declared: bool = 
     text = without_missing_words(as_text(plain(values).unique())).drop_null()
     if _all_match(text, _ISO):
         return STANDARD
-    if _all_match(text, r"^\d{4}/\d\d?/\d\d?$"):
-        return "%Y/%m/%d"
+    if written := next((form for form, pattern in _WRITTEN.items() if _all_match(text, pattern)), None):
+        return written
     if _all_match(text, r"^(\d\d?[/.-]\d\d?[/.-]\d{4}|\d\d?/\d\d?/\d\d|\d{4}/\d\d?/\d\d?)([ T]\d\d?:\d\d.*)?$"):
         raise BadValue(f"'{text[0]}' looks like a date, but the order of its day and month is not certain")
     if not (declared or name_words(name) & _TIME_WORDS) or not _all_match(text, NUMBER_PATTERN):
         return None
     if compact := next((form for form, pattern in _COMPACT.items() if _all_match(text, pattern)), None):
         return compact
+    if name_words(name) & {"date", "datetime"} and _all_match(text, r"^[34]\d{4}(\.\d+)?$"):
+        return SPREADSHEET
     seconds = _epoch_seconds(as_numbers(text))
     return STANDARD if ((seconds > 3e8) & (seconds < 4.2e9)).all() else None
 
@@ -66,6 +79,8 @@ def as_seconds(values: pa.Array | pa.ChunkedArray, form: str | None) -> Array:
         return as_numbers(values.cast(pa.timestamp("us"), safe=False).cast(pa.int64())) / 1e6
     if form is None:
         return as_numbers(values)
+    if form == SPREADSHEET:
+        return np.round((as_numbers(values) - 25_569) * DAY)
     if form == STANDARD and family(values.type) == "number":
         return _epoch_seconds(as_numbers(values))
     return per_distinct(values, lambda distinct: _parse(without_missing_words(as_text(distinct)), form))

@@ -50,6 +50,8 @@ def reference(prepared, tmp_path_factory):
         ({"delimiter": ";", "encoding": "utf-8-sig"}, []),
         ({"quoting": csv.QUOTE_ALL}, []),
         ({"before": "Clicks, exported\r\n\r\n"}, []),
+        ({"before": "Clicks" + "," * 13 + "\n", "lineterminator": "\r\n"}, []),
+        ({"lineterminator": ",\n"}, []),
         ({"after": "," * 13 + "\r\n\r\n"}, []),
         ({"change": lambda value: value if value is None else f" {value} "}, []),
         ({"encoding": "utf-16"}, ["data.text.encoding=utf-16"]),

@@ -107,6 +107,13 @@ def test_date_partitions_split_by_time_within_a_range(prepared, tmp_path, folder
         prepared(tmp_path, "data.since=2025-01-01")
 
 
+@pytest.mark.parametrize("form", ["{} Mar 2024", "March {}, 2024", "{:02}-Mar-24", "{}.03.2024", "2024/3/{}", "serial"])
+def test_dates_as_spreadsheets_write_them_split_by_time(prepared, tmp_path, form):
+    dates = [45_351 + day if form == "serial" else form.format(day) for day in range(1, 11)]
+    dataset = prepared(write(tmp_path / "rows.parquet", labelled(date=cycle(dates))))
+    assert dataset.split == "by time (date): validation from 2024-03-09, test from 2024-03-10"
+
+
 def test_a_plain_order_column_splits_and_is_no_field(prepared, tmp_path):
     dataset = prepared(
         write(tmp_path / "rows.parquet", labelled(n=np.arange(2000) // 200)), "data.time=n", "data.segments=n"
