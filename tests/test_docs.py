@@ -36,7 +36,7 @@ def test_the_commands_on_a_page_run_as_typed(page, tmp_path):
     for name, seeds in (("full", scored.full), ("cut", scored.pruned)):
         for seed, scores in enumerate(seeds):
             write(tmp_path / f"{name}-{seed}.parquet", {"label": scored.labels, "score": scores})
-    commands = re.findall(r"^fieldcut .*", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+    commands = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)).splitlines()
     assert commands
     for command in commands:
         shell(*shlex.split(command), cwd=tmp_path)
