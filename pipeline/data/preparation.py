@@ -110,7 +110,7 @@ def _build(
     for split in ("train", "valid"):
         if split not in samples:
             raise _too_few(split, "no rows")
-    inferred = {name: settings.of(name) for name in columns}
+    described: dict[str, FieldSettings] = {}
     if frozen:
         check_sizes(frozen)
         schema, distinct = frozen, dict[str, int]()
@@ -121,12 +121,12 @@ def _build(
             raise FieldcutError("No column can be a field. Check the file, and data.fields.")
         outline = outline_schema(fields, samples["train"], settings, given)
         schema, distinct = with_vocabularies(outline, tasks, settings, scratch, world)
+        used = set(raw_columns(schema, settings))
+        described = {name: FieldSettings("ignore") for name in training.types if name not in used} | inferred
     profile = profile_fields(schema, samples, distinct, settings)
     del samples
     splits = encode_splits(tasks, schema, sum(field.lookups for field in profile.values()), settings, cache, world)
     _check_classes(splits, settings)
-    unused = {name: FieldSettings("ignore") for name in training.types if name not in raw_columns(schema, settings)}
-    described = {name: spec for name, spec in (unused | inferred).items() if not frozen}
     return Dataset(
         folder=Location.of(entry),
         schema=schema,
