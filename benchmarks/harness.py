@@ -3,7 +3,6 @@
 import os
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 from fieldcut.pipeline.runtime.worker import quiet_libraries
@@ -17,8 +16,9 @@ from fieldcut.pipeline.data.preparation import prepare  # noqa: E402
 from fieldcut.pipeline.report.console import console  # noqa: E402
 from fieldcut.pipeline.runtime.world import World  # noqa: E402
 from fieldcut.pipeline.storage import Location  # noqa: E402
-from fieldcut.pipeline.training.search import run_search, search_steps  # noqa: E402
+from fieldcut.pipeline.training.search import search_fields  # noqa: E402
 from fieldcut.pipeline.training.trials import Trials  # noqa: E402
+from fieldcut.selection.curve import Search  # noqa: E402
 
 SEEDS = (0, 1, 2)
 WORK = Path(os.environ.get("FIELDCUT_BENCH", "runs/benchmarks"))
@@ -50,15 +50,11 @@ class Bench:
         return statistics.fmean(self.train(cut, seed).record[split]["auc"] for seed in seeds)
 
     def budget(self, *overrides):
-        return plan_budget(self.dataset, compose_job("select", overrides).budget)[2]
+        return plan_budget(self.dataset, compose_job("select", overrides).budget, "mlp")[2]
 
     def search(self, *overrides, seed=0):
         """The search, the costs, and the search's time over that of an ordinary training."""
         job = compose_job("select", [*self.overrides, *overrides, f"seed={seed}"])
-        schema, costs, budget = plan_budget(self.dataset, job.budget)
-        training, learner = self.train(seed=seed).record["training"], self.trials.learner(schema, seed)
-        started = time.perf_counter()
-        found = run_search(
-            learner, self.trials.valid, costs, budget, job, search_steps(job, learner, training["steps"])
-        )
-        return found.under(budget, costs), costs, (time.perf_counter() - started) / training["seconds"]
+        schema, costs, budget = plan_budget(self.dataset, job.budget, job.model.name)
+        found = search_fields(self.trials, schema, costs, budget, job)
+        return Search.from_plain(found).under(budget, costs), costs, found["seconds"] / found["training_seconds"]

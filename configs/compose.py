@@ -58,6 +58,12 @@ def compose_job(command: str, overrides: Sequence[str], inherited: Mapping[str, 
         raise FieldcutError(f"{where or str(error).splitlines()[0]}: {str(cause).splitlines()[0]}") from None
 
 
+def named_settings(group: str, words: str) -> Any:
+    """One choice of `model` or `selection`, with any keys of its own: `autofield every=1`."""
+    name, *keys = words.split() or [""]
+    return getattr(compose_job("select", [f"{group}={name}", *(f"{group}.{key}" for key in keys)]), group)
+
+
 def as_plain(settings: Any) -> dict[str, Any]:
     """Settings as plain data."""
     return {key: value for key, value in dataclasses.asdict(settings).items() if key != "defaults"}
@@ -89,7 +95,7 @@ def _leaves(config: DictConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, hint in typing.get_type_hints(OmegaConf.get_type(config)).items():
         if dataclasses.is_dataclass(hint):
             yield from _leaves(config[name], f"{prefix}{name}.")
-        elif name != "defaults":
+        elif name not in ("defaults", "free_keys"):
             yield f"{prefix}{name}", hint
 
 

@@ -1,7 +1,7 @@
 """The root settings of each command."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from omegaconf import MISSING
 
@@ -14,6 +14,7 @@ from fieldcut.configs.selection_settings import SelectionSettings
 PLACEMENT_KEYS = ("out", "workers", "device", "cache", "dry_run")
 # A scheduler sets this to its process id, to have the launcher stop when the scheduler is killed.
 PARENT_VARIABLE = "FIELDCUT_PARENT_PID"
+CLICK_STUDIES = ("selectors", "transfer", "ablations", "sweep", "subsets", "curves")
 
 
 @dataclass
@@ -84,6 +85,9 @@ class VerdictSettings:
 
 @dataclass
 class Job:
+    # The keys that may change when a job is run again in the same folder.
+    free_keys: ClassVar[tuple[str, ...]] = PLACEMENT_KEYS
+
     workers: int | None = None
     device: str = "auto"
     cache: str | None = None
@@ -114,15 +118,48 @@ class TrainJob(PrepareJob):
 
 
 @dataclass
-class SelectJob(TrainJob):
+class SearchJob(TrainJob):
     defaults: list[Any] = field(
         default_factory=lambda: ["_self_", {"data": "any"}, {"model": "mlp"}, {"selection": "elimination"}]
     )
     selection: SelectionSettings = MISSING
     budget: BudgetSettings = field(default_factory=BudgetSettings)
+
+
+@dataclass
+class SelectJob(SearchJob):
     verdict: VerdictSettings = field(default_factory=VerdictSettings)
     from_run: str | None = None
     dry_run: bool = False
+
+
+@dataclass
+class StudyJob(SearchJob):
+    # Trainings and searches are stored by their own settings, so studies can share a folder.
+    free_keys: ClassVar[tuple[str, ...]] = (
+        *PLACEMENT_KEYS,
+        *("study", "seeds", "selectors", "models", "counts", "memories", "selection", "budget.fields"),
+    )
+
+    study: list[str] = field(default_factory=lambda: ["selectors"])
+    train: TrainSettings = field(default_factory=lambda: TrainSettings(tensorboard=False))
+    seeds: int = 3
+    selectors: list[str] = field(default_factory=list)
+    models: list[str] = field(default_factory=lambda: ["fm", "deepfm", "xdeepfm", "ipnn", "wide_deep", "dcn"])
+    counts: list[int] = field(default_factory=list)
+    memories: list[str] = field(default_factory=lambda: ["25%", "5%"])
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive("", self, "seeds")
+        require(all(count > 0 for count in self.counts), "counts", self.counts, "a list of numbers above 0")
+        for name in self.study:
+            require_choice("study", name, CLICK_STUDIES)
+        for memory in self.memories:
+            parse_bytes("memories", memory, whole=1)
+        for key in ("memory", "lookups", "price"):
+            limit = getattr(self.budget, key)
+            require(limit is None, f"budget.{key}", limit, "left out: a study takes counts= and memories=")
 
 
 @dataclass
@@ -150,4 +187,5 @@ JOBS: dict[str, type[Job]] = {
     "predict": PredictJob,
     "prepare": PrepareJob,
     "verify": VerifyJob,
+    "study": StudyJob,
 }

@@ -1,4 +1,4 @@
-"""The `model=` group. Every key but `name` is an argument of the model's constructor."""
+"""The `model=` group of click models. Every key but `name` is an argument of the model's constructor."""
 
 from dataclasses import dataclass, field
 
@@ -9,18 +9,88 @@ from fieldcut.configs.checks import require
 class ModelSettings:
     name: str
 
+    def __post_init__(self) -> None:
+        for key, value in vars(self).items():
+            if isinstance(value, list):
+                require(all(size > 0 for size in value), f"model.{key}", value, "a list of sizes above 0")
+            elif key.endswith("dropout") and type(value) is float:
+                require(0 <= value < 0.99, f"model.{key}", value, "from 0 to below 0.99")
+            elif type(value) is int:
+                require(value > 0, f"model.{key}", value, "above 0")
+            elif type(value) is float:
+                require(value >= 0, f"model.{key}", value, "0 or more")
+
 
 @dataclass
-class MLPSettings(ModelSettings):
-    name: str = "mlp"
+class FMSettings(ModelSettings):
+    name: str = "fm"
+    dropout: float = 0.15
+
+
+@dataclass
+class DeepSettings(ModelSettings):
     hidden: list[int] = field(default_factory=lambda: [256, 128])
     dropout: float = 0.15
+
+
+@dataclass
+class MLPSettings(DeepSettings):
+    name: str = "mlp"
     input_dropout: bool = True
     batch_norm: bool = False
 
+
+@dataclass
+class WideDeepSettings(DeepSettings):
+    name: str = "wide_deep"
+
+
+@dataclass
+class DeepFMSettings(DeepSettings):
+    name: str = "deepfm"
+
+
+@dataclass
+class XDeepFMSettings(DeepSettings):
+    name: str = "xdeepfm"
+    maps: list[int] = field(default_factory=lambda: [8, 8])
+
     def __post_init__(self) -> None:
-        require(all(size > 0 for size in self.hidden), "model.hidden", self.hidden, "a list of sizes above 0")
-        require(0 <= self.dropout < 0.99, "model.dropout", self.dropout, "from 0 to below 0.99")
+        super().__post_init__()
+        require(bool(self.maps), "model.maps", self.maps, "a list of at least one size")
 
 
-MODEL_SETTINGS = (MLPSettings,)
+@dataclass
+class IPNNSettings(DeepSettings):
+    name: str = "ipnn"
+
+
+@dataclass
+class DCNSettings(DeepSettings):
+    name: str = "dcn"
+    cross_layers: int = 2
+
+
+@dataclass
+class DCNv2Settings(DCNSettings):
+    name: str = "dcn_v2"
+    rank: int = 32
+
+
+@dataclass
+class DLRMSettings(DeepSettings):
+    name: str = "dlrm"
+    bottom: list[int] = field(default_factory=lambda: [128])
+
+
+MODEL_SETTINGS = (
+    MLPSettings,
+    FMSettings,
+    DeepFMSettings,
+    XDeepFMSettings,
+    IPNNSettings,
+    WideDeepSettings,
+    DCNSettings,
+    DCNv2Settings,
+    DLRMSettings,
+)

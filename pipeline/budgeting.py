@@ -9,28 +9,30 @@ from fieldcut.configs.jobs import BudgetSettings
 from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.schema import Schema
 from fieldcut.pipeline.data.vocabulary import UNSEEN_ID
+from fieldcut.pipeline.training.network import schema_for
 from fieldcut.selection.budget import Budget
 from fieldcut.selection.costs import Costs
 from fieldcut.selection.tables import Cut, embedding_bytes
 
 
-def plan_budget(dataset: Dataset, settings: BudgetSettings) -> tuple[Schema, Costs, Budget]:
+def plan_budget(dataset: Dataset, settings: BudgetSettings, model: str) -> tuple[Schema, Costs, Budget]:
     """The full model, which lacks the banned fields, with its costs and its budget."""
     _check_names(dataset.schema, settings)
     allowed = tuple(name for name in dataset.schema.fields if name not in settings.ban)
     if not allowed:
         raise FieldcutError("budget.ban names every field. Leave at least one.")
     _refuse_leaks(dataset, [name for name in allowed if name not in settings.allow])
-    schema = dataset.schema.cut(Cut(allowed))
+    schema = schema_for(dataset.schema.cut(Cut(allowed)), model)
     tables = schema.configs()
-    costs = Costs(tables, {name: dataset.profile[name].lookups for name in allowed}, _prices(allowed, settings))
+    lookups = {name: dataset.profile[name].lookups for name in allowed}
+    costs = Costs(tables, lookups, _prices(allowed, settings), {name: twin.name for name, twin in schema.twins.items()})
 
     memory = settings.memory and parse_bytes("budget.memory", settings.memory, embedding_bytes(tables))
     limits = {"fields": settings.fields, "memory": memory, "lookups": settings.lookups, "price": settings.price}
     budget = Budget({key: limit for key, limit in limits.items() if limit}, settings.keep, settings.groups)
     if memory and settings.shrink:
-        uses = Counter(name for table in tables for name in table.feature_names)
-        narrowable = {table.name for table in tables if all(uses[name] == 1 for name in table.feature_names)}
+        uses = Counter(name for table in schema.tables for name in table.feature_names)
+        narrowable = {table.name for table in schema.tables if all(uses[name] == 1 for name in table.feature_names)}
         budget = dataclasses.replace(
             budget, shrinkable=dict.fromkeys(schema.vocabularies, UNSEEN_ID), narrowable=narrowable
         )

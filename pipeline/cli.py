@@ -42,7 +42,18 @@ def _run(command: str = "--help", *arguments: str) -> int:
     job = compose_job(command, arguments)
     if earlier_run := getattr(job, "from_run", None):
         job = compose_job(command, arguments, _settings_of(earlier_run))
+    _check_named_settings(job)
     return launch(command, job, list(arguments))
+
+
+def _check_named_settings(job: Any) -> None:
+    from fieldcut.configs.compose import named_settings
+
+    for words in getattr(job, "selectors", ()):
+        named_settings("selection", words)
+    if hasattr(job, "selection"):
+        for words in filter(None, [job.selection.model, *getattr(job, "models", ())]):
+            named_settings("model", words)
 
 
 def _settings_of(run: str) -> dict[str, Any]:

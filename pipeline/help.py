@@ -79,6 +79,21 @@ COMMANDS = {
             "budget.tolerance": "the AUC that a cut may lose",
         },
     ),
+    "study": Help(
+        "Rerun the experiments of the AutoField paper on any data.",
+        "study=selectors,curves data.path=clicks.parquet out=runs/study",
+        {
+            "study": "selectors, transfer, ablations, sweep, subsets or curves",
+            "seeds": "searches and trainings per figure",
+            "selectors": "the selectors to compare; by default all",
+            "models": "the models to transfer to",
+            "budget.fields": "the fields to keep; by default half",
+            "counts": "the field counts of a sweep or a curve",
+            "memories": "the embedding bytes of a curve",
+        }
+        | _DATA
+        | _RUN,
+    ),
     "cache": Help("Show where encoded data is kept, or remove it with `clear`.", "clear"),
     "doctor": Help("Check that torch, FBGEMM and TorchRec work together.", ""),
 }

@@ -12,7 +12,7 @@ from typing import Any
 
 from fieldcut import FieldcutError, __version__
 from fieldcut.configs.compose import as_plain
-from fieldcut.configs.jobs import PLACEMENT_KEYS, Job
+from fieldcut.configs.jobs import Job
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.storage import Location, load_document, redact, save_document
 
@@ -23,7 +23,7 @@ class RunFolder:
     """Nothing is written before `claimed`, so a job that fails its checks can be mended and run to the same place."""
 
     def __init__(self, command: str, job: Job, out: str | None, world: World) -> None:
-        self._world = world
+        self._world, self._free_keys = world, (*job.free_keys, "data_key")
         self.location = world.from_leader(lambda: Location.of(out) if out else _fresh_name(command))
         self._config = {"command": command} | json.loads(redact(json.dumps(as_plain(job))))
         world.from_leader(self._check)
@@ -59,7 +59,7 @@ class RunFolder:
                 raise FieldcutError(f"out={self.location} holds other files. Choose a new or empty folder.")
             return
         stored, wanted = _flat(load_document(self / CONFIG)), _flat(self._config)
-        keys = [key for key in dict.fromkeys([*wanted, *stored]) if key not in (*PLACEMENT_KEYS, "data_key")]
+        keys = [key for key in dict.fromkeys([*wanted, *stored]) if not self._is_free(key)]
         if changed := [key for key in keys if stored.get(key) != wanted.get(key)]:
             reuse = f", with from_run={self.location} to reuse its search" * changed[0].startswith("budget.")
             raise FieldcutError(
@@ -68,6 +68,9 @@ class RunFolder:
             )
         if wanted.get("data_key", stored.get("data_key")) != stored.get("data_key"):
             raise FieldcutError(f"The input has changed since {self.location} was written. Choose another out=.")
+
+    def _is_free(self, key: str) -> bool:
+        return key in self._free_keys or key.partition(".")[0] in self._free_keys
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -12,9 +12,9 @@ from fieldcut.selection.tables import embedding_bytes
 
 def footprint(schema: Schema, dataset: Dataset, trials: Sequence[Trial]) -> dict[str, float]:
     """Speeds are medians over the trials. Without trials there are only the sizes."""
-    lookups = sum(dataset.profile[name].lookups for table in schema.tables for name in table.feature_names)
-    pooled = sum(padded_width(table.embedding_dim) * len(table.feature_names) for table in schema.tables)
-    bags = sum(len(table.feature_names) for table in schema.tables)
+    lookups = sum(dataset.profile[name].lookups for table in schema.all_tables for name in table.feature_names)
+    pooled = sum(padded_width(table.embedding_dim) * len(table.feature_names) for table in schema.all_tables)
+    bags = sum(len(table.feature_names) for table in schema.all_tables)
     sizes = {
         "fields": len(schema.fields),
         "embedding_bytes": embedding_bytes(schema.configs()),

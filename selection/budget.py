@@ -18,7 +18,7 @@ class Budget:
 
     `shrinkable` maps each table that may lose rows to the row that stands in for the ids that it loses.
     Its later rows must be ordered from common to rare. `narrowable` tables may lose width.
-    The fields of both kinds of table must have no other table.
+    The fields of both kinds of table must have no other table but its twin.
     """
 
     limits: Mapping[str, float] = field(default_factory=dict)

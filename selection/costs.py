@@ -25,11 +25,15 @@ class Move:
 
 @dataclass(frozen=True)
 class Costs:
-    """`lookups` is the mean number of ids per row (default 1). `prices` are in the user's own unit (default 0)."""
+    """`lookups` is the mean number of ids per row (default 1). `prices` are in the user's own unit (default 0).
+
+    `twins` maps a table to another that takes the same ids, and so loses the same rows.
+    """
 
     tables: Sequence[EmbeddingBagConfig]
     lookups: Mapping[str, float] = field(default_factory=dict)
     prices: Mapping[str, float] = field(default_factory=dict)
+    twins: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def fields(self) -> list[str]:
@@ -84,7 +88,7 @@ class Ledger:
 
     def saving(self, move: Move) -> dict[str, float]:
         if move.table:
-            freed = self._bytes(move.table) - self._bytes(move.table, **{move.axis: move.size})
+            freed = sum(self._bytes(name) - self._bytes(name, **{move.axis: move.size}) for name in self._resized(move))
             return dict.fromkeys(DIMENSIONS, 0.0) | {"memory": freed if self.users(move.table) else 0}
         leaving = self.open.intersection(move.fields)
         touched = {table for name in leaving for table in self._tables_of[name]}
@@ -99,12 +103,16 @@ class Ledger:
         self._add(self.saving(move), -1)
         self.open.difference_update(move.fields)
         if move.table:
-            self.sizes[move.axis][move.table] = move.size
+            self.sizes[move.axis].update(dict.fromkeys(self._resized(move), move.size))
 
     def reopen(self, fields: Sequence[str]) -> None:
         closed = tuple(name for name in fields if name not in self.open)
         self.open.update(closed)
         self._add(self.saving(Move(closed)), 1)
+
+    def _resized(self, move: Move) -> list[str]:
+        twin = self._costs.twins.get(move.table)
+        return [move.table, twin] if twin and move.axis == "rows" else [move.table]
 
     def _bytes(self, table: str, rows: int = 0, width: int = 0) -> int:
         rows, width = rows or self.sizes["rows"][table], width or self.sizes["width"][table]

@@ -42,12 +42,13 @@ class Point:
 @dataclass(frozen=True)
 class Search:
     """`rates` defines the cost that the steps were ordered by. `gates` holds each field's keep probability
-    at each of the training steps in `gate_steps`."""
+    at each of the training steps in `gate_steps`. `rejected` fields go under any budget."""
 
     steps: Sequence[Step]
     rates: Mapping[str, float]
     gate_steps: Sequence[int] = ()
     gates: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    rejected: Sequence[str] | None = None
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Search":
@@ -56,7 +57,7 @@ class Search:
             Step(**step | {"move": Move(**step["move"] | {"fields": tuple(step["move"]["fields"])})})
             for step in plain["steps"]
         ]
-        return cls(steps, plain["rates"], plain["gate_steps"], plain["gates"])
+        return cls(steps, plain["rates"], plain["gate_steps"], plain["gates"], plain["rejected"])
 
     def curve(self, costs: Costs) -> list[Point]:
         """Every state that still has a field, starting with the full model."""
@@ -82,8 +83,8 @@ class Search:
         budget.check(costs)
         ledger = Ledger(costs)
         taken = []
-        for step in self.steps:
-            if budget.fits(ledger.totals):
+        for step in sorted(self.steps, key=lambda step: not self._rejects(step)):
+            if budget.fits(ledger.totals) and not self._rejects(step):
                 break
             move = step.move
             taken.append(
@@ -91,7 +92,7 @@ class Search:
             )
             ledger.apply(move)
         for step, regrow in reversed(taken):
-            if step.worth > 0 or not ledger.open:
+            if (step.worth > 0 and not self._rejects(step)) or not ledger.open:
                 _take_back(step.move, regrow, ledger, budget)
         if not budget.allows(ledger.cut, costs):
             raise FieldcutError("No cut on this search's curve meets the budget. Raise the budget, or search again.")
@@ -112,6 +113,9 @@ class Search:
         if rates.keys() != self.rates.keys():
             steps = _by_value(steps, costs, rates)
         return dataclasses.replace(self, steps=steps, rates=rates)
+
+    def _rejects(self, step: Step) -> bool:
+        return bool(step.move.fields) and set(self.rejected or ()).issuperset(step.move.fields)
 
 
 def _take_back(move: Move, regrow: Move | None, ledger: Ledger, budget: Budget) -> None:

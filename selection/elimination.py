@@ -36,6 +36,8 @@ class Elimination(Selector):
     `pace` of those that remain each time. The order of the moves is the quality-cost curve.
     """
 
+    weighs_cost = True
+
     def __init__(self, *args: Any, warm_up: float = 0.45, min_keep: float = 0.1, pace: float = 0.1) -> None:
         super().__init__(*args)
         self._min_keep, self._pace = min_keep, pace
@@ -118,7 +120,7 @@ class Elimination(Selector):
             sharers = dict.fromkeys(unit_of.get(name, ()) for name in users)
             if "memory" in self.rates and len(sharers) > 1 and () not in sharers:
                 moves.append(Move(tuple(name for unit in sharers for name in unit)))
-        return moves
+        return list(dict.fromkeys(moves))
 
     def _moves_left(self) -> int:
         halvings = sum(len(chain) for table in self.costs.tables for chain in self._halvings(table.name))

@@ -17,13 +17,20 @@ class FieldGates:
     def __call__(self, pooled: KeyedTensor, gates: torch.Tensor) -> KeyedTensor:
         """`gates` is [rows, fields] or [1, fields], in the order of the fields given at construction."""
         values, widths = pooled.values(), pooled.length_per_key()
+        if len(set(widths)) > 1:
+            return with_values(pooled, values * self.per_column(pooled, gates.to(values.dtype)))
         scales = gates.index_select(1, self._owner_of_keys(pooled)).to(values.dtype)
-        if len(set(widths)) == 1:
-            gated = (values.unflatten(1, (len(widths), widths[0])) * scales.unsqueeze(2)).flatten(1)
-        else:
-            repeats = torch.tensor(widths, device=values.device)
-            gated = values * scales.repeat_interleave(repeats, dim=1, output_size=values.shape[1])
-        return with_values(pooled, gated)
+        return with_values(pooled, (values.unflatten(1, (len(widths), widths[0])) * scales.unsqueeze(2)).flatten(1))
+
+    def per_column(self, pooled: KeyedTensor, per_field: torch.Tensor) -> torch.Tensor:
+        """[rows, fields] spread out over the columns that each field has in the pooled tensor."""
+        owners = self._owner_of_keys(pooled)
+        return per_field.index_select(1, owners.repeat_interleave(owners.new_tensor(pooled.length_per_key())))
+
+    def per_field(self, pooled: KeyedTensor, per_column: torch.Tensor) -> torch.Tensor:
+        """[rows, columns] added up by field."""
+        owners = self.per_column(pooled, torch.arange(len(self.index), device=per_column.device)[None])[0]
+        return per_column.new_zeros(len(per_column), len(self.index)).index_add_(1, owners, per_column)
 
     def owners(self, pooled: KeyedTensor) -> list[str]:
         """The field of each key. TorchRec writes FIELD@TABLE when a field is looked up in several tables."""

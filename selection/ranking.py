@@ -1,5 +1,6 @@
-"""Turn one score per field into a curve, for selectors that only rank."""
+"""Selectors that give each field one score, and the curve that follows from it."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,8 +15,17 @@ from fieldcut.selection.selector import Probe, Selector
 _MEASURED_POINTS = 48
 
 
+class Ranking(Selector):
+    @abstractmethod
+    def scores(self, probes: Sequence[Probe]) -> list[float]:
+        """One per field, the same on every rank. Higher means keep."""
+
+    def conclude(self, probes: Sequence[Probe]) -> list[Step]:
+        return _trace(self, self.scores(probes), probes)
+
+
 @torch.no_grad()
-def trace_ranking(selector: Selector, scores: Sequence[float], probes: Sequence[Probe]) -> list[Step]:
+def _trace(selector: Selector, scores: Sequence[float], probes: Sequence[Probe]) -> list[Step]:
     """Close gates from the lowest score up, and measure validation quality on the way."""
     index = selector.gates.index
     units = selector.budget.droppable(selector.fields)

@@ -1,9 +1,12 @@
-"""Sums over the default process group, which a single process need not have."""
+"""Exchanges over the default process group, which a single process need not have."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+
+T = TypeVar("T")
 
 
 def rank() -> int:
@@ -12,6 +15,13 @@ def rank() -> int:
 
 def rank_count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def gather_from_ranks(value: T) -> list[T]:
+    values = [value] * rank_count()
+    if rank_count() > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def sum_over_ranks(tensors: Sequence[torch.Tensor]) -> None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -43,9 +44,12 @@ class Probe:
 class Selector(ABC):
     """Watches `steps` training steps and finds which fields to cut.
 
-    On each step the loop looks up `restrict(features)`, passes the pooled output through `gate`, updates the
-    model, and calls `after_step`. At the end it calls `finish`.
+    On each step the loop shows its batch to `observe`, looks up `restrict(features)`, passes the pooled output
+    through `gate`, updates the model, and calls `after_step`. At the end it calls `finish`.
     """
+
+    # Whether the order of the moves depends on what the budget counts as cost.
+    weighs_cost: ClassVar[bool] = False
 
     def __init__(self, costs: Costs, budget: Budget, steps: int, seed: int, device: torch.device) -> None:
         self.costs, self.budget, self.steps, self.seed, self.device = costs, budget, steps, seed, device
@@ -58,21 +62,29 @@ class Selector(ABC):
         self._noise_keys = name_keys([min(unit_of[name]) for name in self.fields]).to(device)
         self._history: dict[int, list[float]] = {}
 
-    @abstractmethod
     def gate_values(self, row_keys: torch.Tensor) -> torch.Tensor:
         """The gates of a training batch, as [rows, fields] or [1, fields]."""
+        return self.keep_probabilities().unsqueeze(0)
 
-    @abstractmethod
     def keep_probabilities(self) -> torch.Tensor:
         """The controller's state, one value per field."""
+        return torch.ones(len(self.fields), device=self.device)
 
-    @abstractmethod
-    def update(self, probes: Sequence[Probe]) -> None:
+    def observe(  # noqa: B027
+        self, features: KeyedJaggedTensor, labels: torch.Tensor, weights: torch.Tensor, row_keys: torch.Tensor
+    ) -> None:
+        """See a training batch. Only the selectors that fit a model of their own need this call."""
+
+    def update(self, probes: Sequence[Probe]) -> None:  # noqa: B027
         """Learn from validation rows, if this step is due. It must leave the model as it was."""
 
     @abstractmethod
     def conclude(self, probes: Sequence[Probe]) -> list[Step]:
         """The moves from the full model down to the fields that must stay."""
+
+    def rejected(self) -> list[str] | None:
+        """The fields that must go under any budget, if the selector also decides how many stay."""
+        return None
 
     @property
     def wants_averaged_weights(self) -> bool:
@@ -100,7 +112,7 @@ class Selector(ABC):
         steps = self.conclude(probes)
         self._record()
         gates = dict(zip(self.fields, map(list, zip(*self._history.values(), strict=True)), strict=True))
-        return Search(steps, self.rates, list(self._history), gates)
+        return Search(steps, self.rates, list(self._history), gates, self.rejected())
 
     def row_keys(self, rows: int, given: torch.Tensor | None) -> torch.Tensor:
         return torch.arange(rows, device=self.device) + (rank() << 32) if given is None else given

@@ -18,7 +18,10 @@ def within_rows(
 ) -> KeyedJaggedTensor:
     """Send the ids that lie past a table's `rows` to its stand-in row."""
     shrunk = {
-        name: table.name for table in tables if rows[table.name] < table.num_embeddings for name in table.feature_names
+        name: table.name
+        for table in tables
+        if table.name in stand_ins and rows[table.name] < table.num_embeddings
+        for name in table.feature_names
     }
     if not shrunk:
         return features
@@ -43,7 +46,13 @@ def within_widths(
     chosen: torch.Tensor | int = 0,
 ) -> KeyedTensor:
     """Zero the columns that lie past a table's width. Each row takes its widths from its `chosen` one of `choices`."""
-    table_of = {name: table for table in tables for name in table.feature_names}
+    # A cheaper model may stand in during the search, and lack the wide tables.
+    table_of = {
+        key: table
+        for table in reversed(tables)
+        for name in table.feature_names
+        for key in (name, f"{name}@{table.name}")
+    }
     masks = np.ones((len(choices), pooled.values().shape[1]), np.float32)
     for name, start, stop in zip(pooled.keys(), pooled.offset_per_key(), pooled.offset_per_key()[1:], strict=False):
         for mask, widths in zip(masks, choices, strict=True):

@@ -11,6 +11,7 @@ from fieldcut.configs.compose import compose_job
 from fieldcut.pipeline.cache import Cache
 from fieldcut.pipeline.data.demo import demo_rows
 from fieldcut.pipeline.data.preparation import prepare
+from fieldcut.pipeline.runtime.worker import quiet_libraries
 from fieldcut.pipeline.runtime.world import World
 from tests.helpers import write
 
@@ -23,6 +24,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def environment(tmp_path_factory):
     os.environ["FIELDCUT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    quiet_libraries()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
 

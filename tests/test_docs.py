@@ -18,7 +18,7 @@ def keys_of(settings, prefix=""):
     for name, hint in typing.get_type_hints(settings).items():
         if dataclasses.is_dataclass(hint):
             yield from keys_of(hint, f"{prefix}{name}.")
-        elif name not in ("defaults", "name"):
+        elif name not in ("defaults", "name", "free_keys"):
             yield prefix + name
 
 

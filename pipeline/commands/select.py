@@ -1,7 +1,6 @@
 """`fieldcut select`: search, prune, retrain, verify, report."""
 
 import dataclasses
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.schema import Schema
 from fieldcut.pipeline.estimate import show_estimate
-from fieldcut.pipeline.report.console import say
 from fieldcut.pipeline.report.page import write_page
 from fieldcut.pipeline.report.terminal import show_selection
 from fieldcut.pipeline.report.warnings import data_warnings, model_warnings
@@ -22,7 +20,7 @@ from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.savings import footprint
 from fieldcut.pipeline.storage import Location, digest, load_document, save_document
 from fieldcut.pipeline.training.learner import Learner
-from fieldcut.pipeline.training.search import run_search, search_rows, search_steps
+from fieldcut.pipeline.training.search import search_fields, search_rows
 from fieldcut.pipeline.training.trials import Trial, Trials
 from fieldcut.selection.confirm import Attempt, confirm_cut
 from fieldcut.selection.curve import Point, Search
@@ -58,7 +56,7 @@ class Selection:
 
     def __init__(self, job: SelectJob, dataset: Dataset, folder: RunFolder, world: World) -> None:
         self._job, self._dataset, self._folder, self._world = job, dataset, folder, world
-        self.schema, self._costs, self.budget = plan_budget(dataset, job.budget)
+        self.schema, self._costs, self.budget = plan_budget(dataset, job.budget, job.model.name)
         self._search_key = digest(dataset.key, self.schema.fingerprint)
         earlier = [Location.of(job.from_run)] if job.from_run else []
         self._earlier_search = self._load_search(earlier[0]) if earlier else None
@@ -69,9 +67,10 @@ class Selection:
         stored = self._folder.load(_SEARCH) or self._earlier_search or self._search()
         self._folder.save(_SEARCH, stored)
         search = Search.from_plain(stored).under(self.budget, costs)
-        attempts = [] if self.budget.limits else self._confirm(search)
+        decided = bool(self.budget.limits) or search.rejected is not None
+        attempts = [] if decided else self._confirm(search)
         cleared = max((attempt.steps for attempt in attempts if attempt.cleared), default=0)
-        cut = search.choose(self.budget, costs) if self.budget.limits else search.cut_at(cleared, costs)
+        cut = search.choose(self.budget, costs) if decided else search.cut_at(cleared, costs)
         pruned_schema, profile = self.schema.cut(cut), self._dataset.profile
         self._world.from_leader(lambda: pruned_schema.save(self._folder / "pruned.yaml"))
 
@@ -121,24 +120,17 @@ class Selection:
         return stored
 
     def _search(self) -> dict[str, Any]:
-        job, training = self._job, self._train(None, self._job.seed).record["training"]
-        learner = self.trials.learner(self.schema, job.seed)
-        steps, started = search_steps(job, learner, training["steps"]), time.perf_counter()
-        search = run_search(learner, self.trials.valid, self._costs, self.budget, job, steps)
-        seconds = time.perf_counter() - started
-        say(f"Searched with {job.selection.name}: {steps:,} steps, {seconds:.1f} s")
-        about = {"selector": job.selection.name, "seconds": seconds, "training_seconds": training["seconds"]}
-        return {"key": self._search_key} | about | dataclasses.asdict(search)
+        return {"key": self._search_key} | search_fields(self.trials, self.schema, self._costs, self.budget, self._job)
 
     def _confirm(self, search: Search) -> list[Attempt]:
         valid, seed, tolerance = self.trials.valid, self._job.seed, tolerance_of(self._job.budget)
         unused = ~valid.leading(search_rows(valid))
         if len(set(valid.labels[unused])) < 2:
             raise FieldcutError("There are too few validation rows to confirm a cut. Use more, or set budget.fields.")
-        full = self._train(None, seed).valid_scores
+        full = self._train(None, seed).scores["valid"]
 
         def retrain(point: Point) -> Difference:
-            pruned = self._train(search.cut_at(point.steps, self._costs), seed, with_model=True).valid_scores
+            pruned = self._train(search.cut_at(point.steps, self._costs), seed, with_model=True).scores["valid"]
             scored = Scored(valid.labels, valid.weights, [full], [pruned], valid.groups)
             return compare(scored.take(unused), METRICS[tolerance.metric][0])
 
@@ -149,7 +141,7 @@ class Selection:
 
     def _judge(self, full: Sequence[Trial], pruned: Sequence[Trial], cut: Cut) -> dict[str, Any]:
         test = self.trials.test
-        before, after = ([trial.test_scores for trial in trials] for trials in (full, pruned))
+        before, after = ([trial.scores["test"] for trial in trials] for trials in (full, pruned))
         result = judged(
             Scored(test.labels, test.weights, before, after, test.groups),
             tolerance_of(self._job.budget),

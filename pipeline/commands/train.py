@@ -6,6 +6,7 @@ from fieldcut.pipeline.report.terminal import show_training
 from fieldcut.pipeline.report.warnings import data_warnings, model_warnings
 from fieldcut.pipeline.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.training.network import schema_for
 from fieldcut.pipeline.training.trials import Trials
 from fieldcut.selection.tables import embedding_bytes
 
@@ -22,7 +23,7 @@ def run(job: TrainJob, world: World) -> None:
             trials.publish(trial)
             result = trial.record | {
                 "fields": list(dataset.schema.fields),
-                "embedding_bytes": embedding_bytes(dataset.schema.configs()),
+                "embedding_bytes": embedding_bytes(schema_for(dataset.schema, job.model.name).configs()),
                 "data": dataset.summary(),
                 "warnings": data_warnings(dataset) + model_warnings("The model", trial),
                 **folder.provenance(),

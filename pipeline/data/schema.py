@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fieldcut.selection.tables import Cut
 
 MAX_FIELDS, MAX_LIST_LENGTH, MAX_TABLE_BYTES = 4096, 4096, 64 * 2**30
+_WIDE = "--wide"
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,22 @@ class Table:
 
 @dataclass(frozen=True)
 class Schema:
+    """With `wide`, each table has a twin of width 1 that takes the same ids. The fingerprint does not cover that."""
+
     fields: dict[str, Field]
     tables: list[Table]
     vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)
+    wide: bool = False
+
+    @property
+    def twins(self) -> dict[str, Table]:
+        """The wide tables, by the name of the table that each follows."""
+        tables = self.tables if self.wide else []
+        return {table.name: dataclasses.replace(table, name=table.name + _WIDE, embedding_dim=1) for table in tables}
+
+    @property
+    def all_tables(self) -> list[Table]:
+        return [*self.tables, *self.twins.values()]
 
     @property
     def columns(self) -> list[str]:
@@ -84,7 +98,7 @@ class Schema:
         # Preparing data does not pay for importing TorchRec.
         from fieldcut.selection.tables import table_config
 
-        return [table_config(vars(table)) for table in self.tables]
+        return [table_config(vars(table)) for table in self.all_tables]
 
     def cut(self, cut: "Cut") -> "Schema":
         by_name = {table.name: table for table in self.tables}
@@ -96,6 +110,7 @@ class Schema:
                 feature_names=kept.feature_names,
             )
             for kept in cut.apply(self.configs())
+            if kept.name in by_name
         ]
         vocabularies = {
             table.name: self.vocabularies[table.name].head(table.num_embeddings - FIRST_ID)
@@ -103,19 +118,25 @@ class Schema:
             if table.ids == "vocabulary"
         }
         kept = set(cut.fields)
-        return Schema({name: spec for name, spec in self.fields.items() if name in kept}, tables, vocabularies)
+        fields = {name: spec for name, spec in self.fields.items() if name in kept}
+        return Schema(fields, tables, vocabularies, self.wide)
 
     def save(self, location: Location) -> None:
         for name, vocabulary in self.vocabularies.items():
             vocabulary.save(location.parent / _vocabulary_file(name))
-        save_document(location, self._document())
+        document = self._document()
+        document["tables"] += [dataclasses.asdict(twin) | {"follows": name} for name, twin in self.twins.items()]
+        save_document(location, document)
 
     @classmethod
     def load(cls, location: Location) -> "Schema":
-        """A team's own table config loads too. It has no fields yet, and its ids are `given`."""
+        """A team's own table config loads too. It has no fields yet, and its ids are `given`.
+
+        Wide tables are left out, since the model that is trained decides whether there are any.
+        """
         document = load_document(location)
         try:
-            entries = [dict(entry) for entry in document["tables"]]
+            entries = [dict(entry) for entry in document["tables"] if "follows" not in entry]
             files = {entry["name"]: entry.pop("vocabulary") for entry in entries if "vocabulary" in entry}
             tables = [_table(entry) for entry in entries]
             fields = {str(name): Field(**spec) for name, spec in document.get("fields", {}).items()}

@@ -1,35 +1,19 @@
-"""The report's charts, as SVG that needs no script."""
+"""The charts of a cut's report."""
 
-import io
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from fieldcut.pipeline.report import words
+from fieldcut.pipeline.report.drawing import BLUE, GREY, ORANGE, RED, bytes_scale, styled, svg
 
 Result = Mapping[str, Any]
-_BLUE, _ORANGE, _GREY, _RED, _GREEN = "#1f62b0", "#d9730d", "#9aa3ad", "#c0392b", "#2e8b57"
 _MAX_ROWS = 30
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "text.parse_math": False,  # A field may be named $x$.
-    "font.size": 10,
-    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.unicode_minus": False,
-    "grid.color": "#eceff2",
-    "legend.frameon": False,
-}
 _COST_AXES = {"fields": "Fields", "memory": "Embedding bytes", "lookups": "Lookups per row", "price": "Price"}
 
 
@@ -44,16 +28,8 @@ def draw_charts(result: Result) -> dict[str, str]:
         "segments": (verdict.get("segments"), lambda _: _slices(verdict, _notable(verdict["segments"]))),
         "days": (verdict.get("days"), lambda _: _slices(verdict, verdict["days"][-_MAX_ROWS:])),
     }
-    with mpl.rc_context(_STYLE), warnings.catch_warnings():
-        # The browser draws the text, in fonts that may have glyphs which matplotlib's lack.
-        warnings.filterwarnings("ignore", "Glyph")
-        return {name: _svg(draw(result)) for name, (present, draw) in drawers.items() if present}
-
-
-def _svg(figure: Figure) -> str:
-    text = io.StringIO()
-    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return text.getvalue()[text.getvalue().index("<svg") :]
+    with styled():
+        return {name: svg(draw(result)) for name, (present, draw) in drawers.items() if present}
 
 
 def _curve(result: Result) -> Figure:
@@ -67,18 +43,18 @@ def _curve(result: Result) -> Figure:
     at_steps = {point["steps"]: point["totals"] for point in points}
     for plot, key in zip(axes, dimensions, strict=True):
         costs, estimates = [point["totals"][key] for point in points], [-point["auc_loss"] for point in points]
-        plot.plot(costs, estimates, ".-" if len(points) < 80 else "-", color=_GREY, label="Estimated by the search")
+        plot.plot(costs, estimates, ".-" if len(points) < 80 else "-", color=GREY, label="Estimated by the search")
         plot.axhline(0, color="black", linewidth=0.6)
         if budget["metric"] == "auc":
-            plot.axhline(-budget["tolerance"], color=_RED, linestyle=":", label="Tolerance")
-        plot.axvline(curve["chosen"][key], color=_BLUE, linewidth=0.8, linestyle="--", label="Chosen cut")
+            plot.axhline(-budget["tolerance"], color=RED, linestyle=":", label="Tolerance")
+        plot.axvline(curve["chosen"][key], color=BLUE, linewidth=0.8, linestyle="--", label="Chosen cut")
         if attempts:
             tried = (
                 [at_steps[attempt["steps"]][key] for attempt in attempts],
                 [-attempt["loss"] for attempt in attempts],
             )
             plot.plot(
-                *tried, "s", color=_ORANGE, markerfacecolor="none", markersize=8, label="Retrained, validation rows"
+                *tried, "s", color=ORANGE, markerfacecolor="none", markersize=8, label="Retrained, validation rows"
             )
         if verdict and verdict["changes"]:
             margin = verdict["interval"][1] - verdict["auc_delta"]
@@ -87,7 +63,7 @@ def _curve(result: Result) -> Figure:
                 verdict["auc_delta"],
                 margin,
                 fmt="o",
-                color=_BLUE,
+                color=BLUE,
                 capsize=4,
                 label="Retrained, test rows",
             )
@@ -102,9 +78,7 @@ def _curve(result: Result) -> Figure:
 
 def _cost_scale(plot: Axes, key: str, points: int) -> None:
     if key == "memory":
-        plot.set_xscale("log", base=2)
-        plot.xaxis.set_major_locator(LogLocator(base=2, numticks=6))
-        plot.xaxis.set_major_formatter(FuncFormatter(lambda value, _: words.size(value).replace(".0", "")))
+        bytes_scale(plot)
     elif key == "fields" and points > 100:
         plot.set_xscale("log")
         plot.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
@@ -116,7 +90,7 @@ def _cost_scale(plot: Axes, key: str, points: int) -> None:
 def _worth(result: Result) -> Figure:
     fields = [field for field in result["fields"] if field["worth"] is not None][:_MAX_ROWS]
     figure, (worth, memory) = _rows_figure([field["name"] for field in fields], columns=2)
-    colours, rows = [_BLUE if field["kept"] else _GREY for field in fields], range(len(fields))
+    colours, rows = [BLUE if field["kept"] else GREY for field in fields], range(len(fields))
     worth.barh(
         rows,
         [field["worth"] for field in fields],
@@ -137,7 +111,7 @@ def _gates(result: Result) -> Figure:
     steps, gates, kept = result["search"]["gate_steps"], result["search"]["gates"], set(result["kept"])
     figure = Figure((9.6, 3), layout="constrained")
     plot = figure.subplots()
-    for label, colour in (("Dropped", _GREY), ("Kept", _BLUE)):
+    for label, colour in (("Dropped", GREY), ("Kept", BLUE)):
         lines = [np.column_stack([steps, line]) for name, line in gates.items() if (name in kept) == (label == "Kept")]
         # Hundreds of lines would add weight and nothing to see.
         plot.add_collection(
@@ -153,7 +127,7 @@ def _gates(result: Result) -> Figure:
 def _calibration(result: Result) -> Figure:
     figure = Figure((9.6, 3.2), layout="constrained")
     plot = figure.subplots()
-    for name, colour in (("full", _GREY), ("pruned", _BLUE)):
+    for name, colour in (("full", GREY), ("pruned", BLUE)):
         bins = result[name]["calibration"]
         plot.plot(
             bins["predicted"],
@@ -176,9 +150,9 @@ def _slices(verdict: Result, parts: Sequence[Result]) -> Figure:
     figure, (plot,) = _rows_figure([f"{part['column']}={part['value']}" for part in parts], columns=1)
     for row, part in enumerate(parts):
         margin = part["interval"][1] - part["delta"]
-        plot.errorbar(part["delta"], row, xerr=margin, fmt="o", capsize=3, color=_RED if part["harmed"] else _BLUE)
+        plot.errorbar(part["delta"], row, xerr=margin, fmt="o", capsize=3, color=RED if part["harmed"] else BLUE)
     plot.axvline(0, color="black", linewidth=0.6)
-    plot.axvline(verdict["tolerance"] * (-1 if verdict["metric"] == "auc" else 1), color=_RED, linestyle=":")
+    plot.axvline(verdict["tolerance"] * (-1 if verdict["metric"] == "auc" else 1), color=RED, linestyle=":")
     plot.set_xlabel(
         f"Change in {words.metric_name(verdict['metric'])}, pruned minus full; the dotted line is the tolerance"
     )

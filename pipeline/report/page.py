@@ -1,4 +1,7 @@
-"""`report.html`: one file, with no script, drawn from `result.json` alone."""
+"""`report.html`: one file, with no script, drawn from `result.json` alone.
+
+Charts are imported late, so that only the rank that writes the page pays for matplotlib.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +13,22 @@ from fieldcut.pipeline.storage import Location
 
 
 def write_page(result: Mapping[str, Any], location: Location) -> None:
-    # Only the rank that writes the page pays for importing matplotlib.
     from fieldcut.pipeline.report.charts import draw_charts
 
+    _write("report.html.jinja", location, result=result, charts=draw_charts(result))
+
+
+def write_study_page(result: Mapping[str, Any], location: Location) -> None:
+    from fieldcut.pipeline.report.study_charts import draw_chart
+
+    pictures = {
+        name: [(chart["title"], draw_chart(chart)) for chart in study["charts"]]
+        for name, study in result["studies"].items()
+    }
+    _write("study.html.jinja", location, title="Studies", studies=result["studies"], pictures=pictures)
+
+
+def _write(template: str, location: Location, **content: Any) -> None:
     loader = jinja2.PackageLoader("fieldcut.pipeline.report", ".")
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    page = templates.get_template("report.html.jinja").render(result=result, charts=draw_charts(result), words=words)
-    location.write_bytes(page.encode())
+    location.write_bytes(templates.get_template(template).render(words=words, **content).encode())

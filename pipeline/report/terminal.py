@@ -89,6 +89,16 @@ def show_verdict(result: Mapping[str, Any], folder: Location) -> None:
     say(f"Report: {folder / 'report.html'}")
 
 
+def show_tables(tables: Iterable[Mapping[str, Any]]) -> None:
+    for table in tables:
+        say()
+        say(table["title"], "bold")
+        headers = [header + ">" * bool(form) for header, form in table["columns"].items()]
+        _table(headers, words.cells(table))
+        if table["note"]:
+            say(table["note"], "dim")
+
+
 def _show_warnings(result: Mapping[str, Any]) -> None:
     for warning in result.get("warnings", [])[-10:]:
         say(f"Warning: {warning}", "yellow")

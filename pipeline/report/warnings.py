@@ -9,7 +9,7 @@ def data_warnings(dataset: Dataset) -> list[str]:
 
 
 def model_warnings(subject: str, trial: Trial) -> list[str]:
-    if trial.valid_scores.std() < 1e-6:
+    if trial.scores["valid"].std() < 1e-6:
         return [f"{subject} gives every row the same score. Check the fields and the learning rates."]
     if trial.record["valid"]["normalised_entropy"] >= 1:
         return [f"{subject} is no better than always predicting the click rate. Check the label and the fields."]

@@ -104,3 +104,14 @@ def comparison_rows(result: Mapping[str, Any]) -> list[tuple[str, str, str, str]
         if full.get(key):
             rows.append((name, show(full[key]), show(pruned[key]), _ratio(pruned[key] / full[key])))
     return rows
+
+
+def cells(table: Mapping[str, Any]) -> list[list[str]]:
+    """A study's table as text. Each column names the format of its numbers, and a pair is a mean and its deviation."""
+
+    def cell(value: Any, form: str) -> str:
+        if isinstance(value, list | tuple):
+            return " ± ".join(cell(part, form.lstrip("+") if index else form) for index, part in enumerate(value))
+        return "" if value is None else format(value, form)
+
+    return [[cell(*pair) for pair in zip(row, table["columns"].values(), strict=True)] for row in table["rows"]]

@@ -54,11 +54,14 @@ class Learner:
     def weight_average(self) -> WeightAverage:
         schema = self.network.schema
         # Averaging touches every table row, so with large tables it must be rare to stay a small part of the time.
-        every = sum(table.num_embeddings for table in schema.tables) // (self.batch_size * len(schema.fields))
+        every = sum(table.num_embeddings for table in schema.all_tables) // (self.batch_size * len(schema.fields))
         return WeightAverage(self.network.weights(), self._averaging, max(8, every))
 
     def _loss_share(self, batch: Batch, selector: Selector | None) -> torch.Tensor:
-        features = selector.restrict(batch.features) if selector else batch.features
+        features = batch.features
+        if selector:
+            selector.observe(features, batch.labels, batch.weights, batch.row_keys)
+            features = selector.restrict(features)
         pooled = self.network.tables(features, len(batch.labels))
         pooled = selector.gate(pooled, batch.row_keys) if selector else pooled
         logits = self.network.head(pooled, training=True, bf16=self.bf16) + self._sampling_shift

@@ -1,5 +1,6 @@
 """Sharded tables and a click model, joined."""
 
+import dataclasses
 import math
 import zlib
 from collections.abc import Mapping
@@ -31,6 +32,7 @@ class ClickNetwork:
         table_learning_rate: float = 0.0,
         table_eps: float = 1.0,
     ) -> None:
+        schema = schema_for(schema, model["name"])
         self.schema, self.settings, self.base_logit, self.world = schema, dict(model), base_logit, world
         self.tables = ShardedTables(schema.configs(), schema.weighted, world, table_learning_rate, table_eps)
         for shard in self.tables.shards:
@@ -60,9 +62,17 @@ class ClickNetwork:
         return [*(shard.weights for shard in self.tables.shards), *dense]
 
 
+def schema_for(schema: Schema, model: str) -> Schema:
+    """The schema with wide tables if the model has them."""
+    return dataclasses.replace(schema, wide=MODELS[model].wide)
+
+
 def _initialise(shard: Shard, schema: Schema, seed: int) -> None:
     """Values depend on the seed, the table's name and the row, and not on how the table is sharded."""
-    table = next(table for table in schema.tables if table.name == shard.table)
+    table = next((table for table in schema.tables if table.name == shard.table), None)
+    if table is None:
+        shard.weights.zero_()  # A wide table.
+        return
     kind, (rows, width) = schema.fields[table.feature_names[0]].kind, shard.weights.shape
     first, stop = shard.first_row, shard.first_row + rows
     for start in range(first - first % _SEEDED_ROWS, stop, _SEEDED_ROWS):

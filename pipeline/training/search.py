@@ -2,28 +2,46 @@
 
 import dataclasses
 import functools
+import time
 from contextlib import nullcontext
+from typing import Any
 
-from fieldcut.configs.jobs import SelectJob
+from fieldcut.configs.compose import named_settings
+from fieldcut.configs.jobs import SearchJob
 from fieldcut.pipeline.data.schema import Schema
-from fieldcut.pipeline.report.console import progress
+from fieldcut.pipeline.report.console import progress, say
 from fieldcut.pipeline.training.holdout import Holdout
 from fieldcut.pipeline.training.learner import Learner
+from fieldcut.pipeline.training.trials import Trials
 from fieldcut.selection.budget import Budget
 from fieldcut.selection.costs import Costs
 from fieldcut.selection.curve import Search
 from fieldcut.selection.registry import SELECTORS
-from fieldcut.selection.selector import Probe
+from fieldcut.selection.selector import Probe, Selector
 
 _MAX_ROWS = 2**15
 _MIN_STEPS = 100
 
 
-def search_steps(job: SelectJob, learner: Learner, ordinary_steps: int) -> int:
-    """By default the search is as long as an ordinary training was."""
-    if job.selection.epochs:
-        return max(1, round(job.selection.epochs * learner.steps_per_epoch))
-    return max(_MIN_STEPS, ordinary_steps)
+def search_fields(trials: Trials, schema: Schema, costs: Costs, budget: Budget, job: SearchJob) -> dict[str, Any]:
+    """A `Search` as plain data, with what it took. By default it is as long as an ordinary training was."""
+    settings = job.selection
+    if settings.model:
+        trials = trials.of_model(named_settings("model", settings.model))
+    training = trials.get(schema, job.seed, "the search model" if settings.model else "the full model").record[
+        "training"
+    ]
+    learner, started = trials.learner(schema, job.seed), time.perf_counter()
+    steps = max(_MIN_STEPS, training["steps"])
+    if settings.epochs:
+        steps = max(1, round(settings.epochs * learner.steps_per_epoch))
+    device = learner.network.world.device
+    selector = SELECTORS[settings.name](costs, budget, steps, job.seed, device, **settings.options())
+    search = run_search(learner, trials.valid, selector)
+    seconds = time.perf_counter() - started
+    say(f"Searched with {settings.name}: {steps:,} steps, {seconds:.1f} s")
+    about = {"selector": settings.name, "seconds": seconds, "training_seconds": training["seconds"]}
+    return about | dataclasses.asdict(search)
 
 
 def search_rows(valid: Holdout) -> int:
@@ -31,7 +49,7 @@ def search_rows(valid: Holdout) -> int:
     return min(-(-len(valid) // 2), _MAX_ROWS)
 
 
-def make_probes(learner: Learner, schema: Schema, valid: Holdout) -> list[Probe]:
+def make_probes(learner: Learner, valid: Holdout) -> list[Probe]:
     network = learner.network
     return [
         Probe(
@@ -42,20 +60,17 @@ def make_probes(learner: Learner, schema: Schema, valid: Holdout) -> list[Probe]
             functools.partial(network.head, bf16=learner.bf16),
             batch.row_keys,
         )
-        for batch in valid.loader(schema).batches(max(learner.batch_size, 1024), stop=search_rows(valid))
+        for batch in valid.loader(network.schema).batches(max(learner.batch_size, 1024), stop=search_rows(valid))
     ]
 
 
-def run_search(learner: Learner, valid: Holdout, costs: Costs, budget: Budget, job: SelectJob, steps: int) -> Search:
-    options = {key: value for key, value in dataclasses.asdict(job.selection).items() if key not in ("name", "epochs")}
-    selector = SELECTORS[job.selection.name](costs, budget, steps, job.seed, learner.network.world.device, **options)
-    probes = make_probes(learner, learner.network.schema, valid)
-    average = learner.weight_average()
-    with progress("Searching", steps) as advance:
-        for step, _ in learner.steps(steps, selector):
+def run_search(learner: Learner, valid: Holdout, selector: Selector) -> Search:
+    probes, average = make_probes(learner, valid), learner.weight_average()
+    with progress("Searching", selector.steps) as advance:
+        for step, _ in learner.steps(selector.steps, selector):
             average.after_step(step)
             with average.applied(step) if selector.wants_averaged_weights else nullcontext():
                 selector.after_step(probes)
             advance()
-        with average.applied(steps):
+        with average.applied(selector.steps):
             return selector.finish(probes)

@@ -1,14 +1,17 @@
 """Whole trainings, each remembered in the run folder so that none is done twice."""
 
+import copy
 import dataclasses
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import safetensors.numpy
 
 from fieldcut.configs.jobs import TrainJob
+from fieldcut.configs.model_settings import ModelSettings
 from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.schema import Schema
 from fieldcut.pipeline.data.values import Array
@@ -22,7 +25,7 @@ from fieldcut.pipeline.training.holdout import Holdout
 from fieldcut.pipeline.training.learner import Learner
 from fieldcut.pipeline.training.model_store import MANIFEST, save_model
 
-_RECORD = "trial.json"
+_RECORD, _SCORES = "trial.json", "scores.safetensors"
 
 
 @dataclass(frozen=True)
@@ -31,17 +34,29 @@ class Trial:
 
     folder: Location
     record: dict[str, Any]
-    valid_scores: Array
-    test_scores: Array
+
+    @cached_property
+    def scores(self) -> dict[str, Array]:
+        """Of the `valid` and the `test` rows."""
+        return safetensors.numpy.load((self.folder / _SCORES).read_bytes())
 
 
 class Trials:
     """`folders` are run folders to look in. New trials go to the first."""
 
-    def __init__(self, dataset: Dataset, job: TrainJob, world: World, folders: Sequence[Location]) -> None:
+    def __init__(
+        self, dataset: Dataset, job: TrainJob, world: World, folders: Sequence[Location], keep_scores: bool = True
+    ) -> None:
         self.dataset, self._job, self._world, self._folders = dataset, job, world, folders
+        self._keep_scores = keep_scores
         self.valid = Holdout(dataset, "valid", world, job.train.validation_rows)
         self.test = Holdout(dataset, "test", world)
+
+    def of_model(self, model: ModelSettings) -> "Trials":
+        """The same rows and folders, for another model."""
+        other = copy.copy(self)
+        other._job = dataclasses.replace(self._job, model=model)
+        return other
 
     def learner(self, schema: Schema, seed: int) -> Learner:
         return Learner(self.dataset, schema, self._job, seed, self._world)
@@ -54,8 +69,7 @@ class Trials:
         if not any(done):
             self._train(schema, seed, title, with_model, places[0])
         place = places[done.index(True) if any(done) else 0]
-        scores = safetensors.numpy.load((place / "scores.safetensors").read_bytes())
-        return Trial(place, load_document(place / _RECORD), scores["valid"], scores["test"])
+        return Trial(place, load_document(place / _RECORD))
 
     def publish(self, trial: Trial) -> None:
         """Make a trial's model the run's `model/`."""
@@ -91,7 +105,8 @@ class Trials:
             save_model(learner.network, self.dataset.reading, place / "model")
 
         def remember() -> None:
-            (place / "scores.safetensors").write_bytes(safetensors.numpy.save(scores))
+            if self._keep_scores:
+                (place / _SCORES).write_bytes(safetensors.numpy.save(scores))
             save_document(place / _RECORD, record)
 
         world.from_leader(remember)

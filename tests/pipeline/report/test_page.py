@@ -61,3 +61,12 @@ def test_a_thousand_fields(run, open_report, tmp_path):
     assert (page.locator("#fields tr.kept").count(), page.locator("#fields tr.dropped").count()) == (20, 980)
     assert page.evaluate("document.documentElement.scrollHeight") < 6000
     assert (tmp_path / "run/report.html").stat().st_size < 2**21
+
+
+def test_a_study_page_draws_each_table_and_chart(run, open_report, clicks, tmp_path):
+    keys = [f"data.path={clicks}", *QUICK, "seeds=1", "selectors=[random,shark]", "counts=[2,4]", "memories=[]"]
+    run("study", "study=curves,selectors", *keys, "budget.fields=4", out=tmp_path)
+    page = open_report(tmp_path)
+    assert page.locator("#selectors td:first-child").all_inner_texts() == ["all fields", "random", "shark"]
+    assert {"random", "shark"} <= set(page.locator("#curves text").all_text_contents())
+    assert all(chart.bounding_box()["height"] > 100 for chart in page.locator("figure > svg").all())

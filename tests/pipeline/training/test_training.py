@@ -40,10 +40,10 @@ def whole_state(learner):
 @pytest.mark.parametrize("name", ["autofield", "elimination"])
 def test_a_controller_step_leaves_the_model_bit_for_bit(name, prepared, clicks, learner_for, world):
     dataset = prepared(clicks)
-    schema, costs, budget = plan_budget(dataset, compose_job("select", ["budget.memory=20%"]).budget)
+    _, costs, budget = plan_budget(dataset, compose_job("select", ["budget.memory=20%"]).budget, "mlp")
     learner = learner_for(dataset, "model.batch_norm=true")
     selector = SELECTORS[name](costs, budget, 12, 0, world.device)
-    probes, untouched = make_probes(learner, schema, Holdout(dataset, "valid", world)), selector.keep_probabilities()
+    probes, untouched = make_probes(learner, Holdout(dataset, "valid", world)), selector.keep_probabilities()
     assert any("running_mean" in key for key in learner.network.model.state_dict())
     for _ in learner.steps(12, selector):
         before = whole_state(learner)

@@ -1,0 +1,41 @@
+"""The deep and cross network (Wang et al., ADKDD 2017)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torchrec.modules.crossnet import VectorCrossNet
+from torchrec.sparse.jagged_tensor import KeyedTensor
+
+from fieldcut.models.click_model import ClickModel, Tables, key_widths
+from fieldcut.models.layers import Dropout, Logit, Tower
+
+
+class CrossAndDeep(ClickModel):
+    """A cross network and a perceptron side by side."""
+
+    def __init__(self, cross: nn.Module, width: int, hidden: Sequence[int], dropout: float) -> None:
+        super().__init__()
+        self.dropout, self.cross, self.tower = Dropout(dropout), cross, Tower(width, hidden, dropout)
+        self.cross_logit, self.logit = Logit(width), Logit(self.tower.width)
+
+    def forward(self, pooled: KeyedTensor) -> torch.Tensor:
+        x = self.dropout(pooled.values())
+        return self.cross_logit(self.cross(x)) + self.logit(self.tower(x))
+
+
+class DCN(CrossAndDeep):
+    def __init__(self, tables: Tables, hidden: Sequence[int], dropout: float, cross_layers: int) -> None:
+        width = sum(key_widths(tables))
+        super().__init__(_FullPrecisionCross(width, cross_layers), width, hidden, dropout)
+
+
+class _FullPrecisionCross(VectorCrossNet):
+    """TorchRec's layer uses `tensordot`, which autocast does not cover on a CPU."""
+
+    # Each layer multiplies by a sum over all columns, which at full size swamps the perceptron.
+    GAIN = 0.2
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float() * self.GAIN)

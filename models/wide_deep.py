@@ -1,0 +1,24 @@
+"""Wide & Deep (Cheng et al., DLRS 2016), with one wide weight per id and no hand-made crosses."""
+
+from collections.abc import Sequence
+
+import torch
+from torchrec.sparse.jagged_tensor import KeyedTensor
+
+from fieldcut.models.click_model import ClickModel, Tables
+from fieldcut.models.interactions import WideAndDeep
+from fieldcut.models.layers import Dropout, Logit, Tower
+
+
+class WideDeep(ClickModel):
+    wide = True
+
+    def __init__(self, tables: Tables, hidden: Sequence[int], dropout: float) -> None:
+        super().__init__()
+        self.split, self.dropout = WideAndDeep(tables), Dropout(dropout)
+        self.tower = Tower(sum(self.split.widths), hidden, dropout)
+        self.logit = Logit(self.tower.width)
+
+    def forward(self, pooled: KeyedTensor) -> torch.Tensor:
+        linear, x = self.split(pooled.values())
+        return linear + self.logit(self.tower(self.dropout(x)))

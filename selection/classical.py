@@ -1,0 +1,83 @@
+"""The AutoField paper's scikit-learn baselines. The network that trains meanwhile only estimates their curve."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+from fieldcut.selection.metrics import Array
+from fieldcut.selection.ranking import Ranking
+from fieldcut.selection.row_sample import Numbers, RowSample
+from fieldcut.selection.selector import Probe
+
+_EXPLAINED = 0.999
+
+
+class Classical(Ranking):
+    """Fits on about `rows` training rows, with one number per field in the given `encoding`."""
+
+    def __init__(self, *args: Any, rows: int = 30_000, encoding: str = "rates") -> None:
+        super().__init__(*args)
+        self._sample, self._encoding = RowSample(self.fields, rows), encoding
+
+    def observe(
+        self, features: KeyedJaggedTensor, labels: torch.Tensor, weights: torch.Tensor, row_keys: torch.Tensor
+    ) -> None:
+        self._sample.add(features, labels, weights, row_keys)
+
+    def scores(self, probes: Sequence[Probe]) -> list[float]:
+        return self.importances(self._sample.numbers(self._encoding)).tolist()
+
+    @abstractmethod
+    def importances(self, sample: Numbers) -> Array: ...
+
+
+class PCA(Classical):
+    """Absolute loadings, added up over the first `components`; by default the fewest that explain 99.9%."""
+
+    def __init__(self, *args: Any, components: int | None = None, **sampling: Any) -> None:
+        super().__init__(*args, **sampling)
+        self._components = components
+
+    def importances(self, sample: Numbers) -> Array:
+        from sklearn import decomposition
+
+        fitted = decomposition.PCA(_EXPLAINED, svd_solver="full").fit(sample.columns)
+        return np.abs(fitted.components_[: self._components]).sum(axis=0)
+
+
+class Lasso(Classical):
+    """Absolute weights. Columns and labels are standardised, so that one `penalty` suits any data."""
+
+    def __init__(self, *args: Any, penalty: float = 0.005, **sampling: Any) -> None:
+        super().__init__(*args, **sampling)
+        self._penalty = penalty
+
+    def importances(self, sample: Numbers) -> Array:
+        from sklearn import linear_model, preprocessing
+
+        columns, labels = preprocessing.scale(sample.columns), preprocessing.scale(sample.labels.astype(float))
+        return np.abs(linear_model.Lasso(self._penalty).fit(columns, labels, sample.weights).coef_)
+
+
+class GBR(Classical):
+    """The impurity importances of a boosted regressor."""
+
+    def importances(self, sample: Numbers) -> Array:
+        from sklearn.ensemble import GradientBoostingRegressor
+
+        trees = GradientBoostingRegressor(random_state=self.seed)
+        return trees.fit(sample.columns, sample.labels, sample.weights).feature_importances_
+
+
+class GBDT(Classical):
+    """The impurity importances of a boosted classifier."""
+
+    def importances(self, sample: Numbers) -> Array:
+        from sklearn.ensemble import GradientBoostingClassifier
+
+        trees = GradientBoostingClassifier(n_iter_no_change=3, random_state=self.seed)
+        return trees.fit(sample.columns, sample.labels, sample.weights).feature_importances_

@@ -1,0 +1,82 @@
+"""A bounded sample of training rows, with each field turned into one number."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+from fieldcut.selection.metrics import Array
+from fieldcut.selection.ranks import gather_from_ranks, rank_count
+
+_FOLDS, _PRIOR_ROWS = 5, 20
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """`columns` is [rows, fields]."""
+
+    columns: Array
+    labels: Array
+    weights: Array
+
+
+class RowSample:
+    """The first batches of a shuffled stream, until they hold `rows` rows over all ranks."""
+
+    def __init__(self, fields: Sequence[str], rows: int) -> None:
+        self._fields, self._room = fields, rows
+        self._rows: list[tuple[Array, ...]] = []
+        self._items: dict[str, list[tuple[Array, ...]]] = defaultdict(list)
+        self._seen = np.empty(0, np.int64)
+
+    def add(self, features: KeyedJaggedTensor, labels: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> None:
+        if self._room <= 0:
+            return
+        self._room -= features.stride() * rank_count()
+        row_keys = keys.cpu().numpy()
+        # A second epoch shows a row again, and its label would then leak between folds.
+        new = ~np.isin(row_keys, self._seen)
+        self._seen = np.r_[self._seen, row_keys]
+        self._rows.append((row_keys[new], labels.cpu().numpy()[new], weights.cpu().numpy()[new]))
+        for name, bags in features.to(torch.device("cpu")).to_dict().items():
+            row, ids, shares = (
+                np.arange(len(new)).repeat(bags.lengths()[: len(new)]),
+                bags.values(),
+                bags.weights_or_none(),
+            )
+            shares = np.ones(len(ids)) if shares is None else shares.numpy()
+            self._items[name].append((row_keys[row][new[row]], ids.numpy()[new[row]], shares[new[row]]))
+
+    def numbers(self, encoding: str) -> Numbers:
+        """`codes` is the weighted sum of a row's ids, and `rates` that of their out-of-fold click rates."""
+        keys, labels, weights = _joined(self._rows)
+        order = np.argsort(keys)
+        keys, labels, weights = keys[order], labels[order], weights[order]
+        columns = []
+        for name in self._fields:
+            owners, ids, shares = _joined(self._items[name])
+            row = np.searchsorted(keys, owners)
+            values = ids if encoding == "codes" else _rates(ids, row % _FOLDS, shares, labels[row], weights[row])
+            columns.append(np.bincount(row, shares * values, len(keys)))
+        return Numbers(np.column_stack(columns), labels, weights)
+
+
+def _joined(batches: list[tuple[Array, ...]]) -> list[Array]:
+    of_ranks = gather_from_ranks(batches)
+    return [np.concatenate(parts) for parts in zip(*(batch for of_rank in of_ranks for batch in of_rank), strict=True)]
+
+
+def _rates(ids: Array, folds: Array, shares: Array, labels: Array, weights: Array) -> Array:
+    """How far each id's click rate in the other folds lies above the mean, shrunk towards 0 for rare ids."""
+    if not len(ids):
+        return ids
+    codes, weights = np.unique(ids, return_inverse=True)[1], weights / max(weights.mean(), 1e-12)
+    excess = weights * shares * (labels - np.average(labels, weights=weights + 1e-12))
+
+    def other_folds(amounts: Array) -> Array:
+        return np.bincount(codes, amounts)[codes] - np.bincount(codes * _FOLDS + folds, amounts)[codes * _FOLDS + folds]
+
+    return other_folds(excess) / (other_folds(weights * np.abs(shares)) + _PRIOR_ROWS)

@@ -1,0 +1,88 @@
+"""Every model with every selector, on sharded tables."""
+
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from torchrec import EmbeddingBagCollection
+
+from fieldcut.configs.compose import compose_job, named_settings
+from fieldcut.models.registry import MODELS
+from fieldcut.pipeline.budgeting import plan_budget
+from fieldcut.pipeline.data.demo import USELESS, demo_rows
+from fieldcut.pipeline.training.holdout import Holdout
+from fieldcut.pipeline.training.learner import Learner
+from fieldcut.pipeline.training.search import run_search
+from fieldcut.selection.registry import SELECTORS
+from fieldcut.selection.tables import load_tables
+from tests.helpers import QUICK, scores_in, write
+
+SHORT = ("train.epochs=3", "train.tensorboard=false")
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_model_is_searched_pruned_saved_and_used(model, run, clicks, tmp_path):
+    keys = ["budget.memory=20%", "budget.fields=8", "verdict.seeds=1", "data.fields.site.width=6", "selection.pace=0.5"]
+    result = run("select", f"data.path={clicks}", f"model={model}", *SHORT, *keys, out=tmp_path / "run")
+    assert result["pruned"]["embedding_bytes"] <= result["full"]["embedding_bytes"] / 5
+    assert result["pruned"]["embedding_bytes"] == result["curve"]["chosen"]["memory"]
+    tables = load_tables(tmp_path / "run/pruned.yaml")
+    assert sorted(name for table in tables for name in table.feature_names) == sorted(
+        result["kept"] * (1 + MODELS[model].wide)
+    )
+    EmbeddingBagCollection(tables, device=torch.device("meta"))
+    rows = demo_rows(12_000)
+    run("predict", model_dir=tmp_path / "run/model", input=clicks, output=tmp_path / "scores.parquet")
+    assert roc_auc_score(rows["label"], scores_in(tmp_path / "scores.parquet")) > 0.74
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_every_selector_orders_every_field_of_a_model(model, prepared, tmp_path, world):
+    dataset = prepared(write(tmp_path / "rows.parquet", demo_rows(600).select(["label", "ad", "price", "device"])))
+    job = compose_job("select", [f"model={model}", "budget.fields=1"])
+    schema, costs, budget = plan_budget(dataset, job.budget, model)
+    learner, valid = Learner(dataset, schema, job, 0, world), Holdout(dataset, "valid", world)
+    for name, selector in SELECTORS.items():
+        search = run_search(learner, valid, selector(costs, budget, 3, 0, world.device, **options_of(name)))
+        assert sorted(step.move.fields for step in search.steps) == [("ad",), ("device",), ("price",)], name
+
+
+def options_of(name, known={}):  # noqa: B006
+    return known.get(name) or known.setdefault(name, named_settings("selection", name).options())
+
+
+@pytest.mark.parametrize(
+    "selector", sorted(SELECTORS.keys() - {"random", "cheapest", "pca", "al1", "al2", "al3", "idarts"})
+)
+def test_a_selector_keeps_signal_before_noise(selector, run, clicks, tmp_path):
+    keys = [f"selection={selector}", "budget.fields=4", "verdict.seeds=0", "selection.epochs=4", "data.min_count=20"]
+    kept = run("select", f"data.path={clicks}", *QUICK, *keys, out=tmp_path)["kept"]
+    assert len(kept) == 4 and "ad" in kept and not set(kept) & set(USELESS)
+
+
+def test_a_threshold_decides_the_count_and_a_budget_still_binds(run, clicks, tmp_path):
+    keys = [f"data.path={clicks}", *QUICK, "selection=al1", "selection.threshold=0.55", "verdict.seeds=0"]
+    keys.append("selection.learning_rate=0.05")
+    own = run("select", *keys, out=tmp_path / "own")
+    above = {name for name, chances in own["search"]["gates"].items() if chances[-1] > 0.55}
+    assert set(own["kept"]) == above and 2 < len(above) < 11 and not own["attempts"]
+    for limit in (2, 11):
+        result = run("select", f"from_run={tmp_path}/own", *keys, f"budget.fields={limit}", out=tmp_path / str(limit))
+        assert set(result["kept"]) <= above and len(result["kept"]) == min(limit, len(above))
+
+
+def test_cheapest_first_keeps_what_costs_least(run, clicks, tmp_path):
+    keys = ["selection=cheapest", "selection.epochs=0.1", "budget.fields=3", "verdict.seeds=0"]
+    assert run("select", f"data.path={clicks}", *QUICK, *keys, out=tmp_path)["kept"] == [
+        "advertiser",
+        "device",
+        "ad_format",
+    ]
+
+
+def test_a_cheap_model_searches_and_another_is_retrained(run, clicks, tmp_path):
+    keys = ["model=deepfm", "selection.model=mlp hidden=[16]", "budget.memory=20%", "verdict.seeds=1"]
+    result = run("select", f"data.path={clicks}", *SHORT, *keys, out=tmp_path / "run")
+    assert result["pruned"]["embedding_bytes"] <= result["full"]["embedding_bytes"] / 5 and "ad" in result["kept"]
+    assert '"name": "deepfm"' in (tmp_path / "run/model/model.json").read_text()
+    other = run("train", f"data.path={clicks}", *QUICK, tables=tmp_path / "run/pruned.yaml", out=tmp_path / "mlp")
+    assert other["fields"] == result["kept"] and other["embedding_bytes"] < result["pruned"]["embedding_bytes"]
