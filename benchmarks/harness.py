@@ -10,6 +10,7 @@ from fieldcut.pipeline.runtime.worker import quiet_libraries
 quiet_libraries()
 
 from fieldcut.configs.compose import compose_job  # noqa: E402
+from fieldcut.configs.model_settings import MLPSettings  # noqa: E402
 from fieldcut.pipeline.budgeting import plan_budget  # noqa: E402
 from fieldcut.pipeline.cache import Cache  # noqa: E402
 from fieldcut.pipeline.data.preparation import prepare  # noqa: E402
@@ -50,11 +51,11 @@ class Bench:
         return statistics.fmean(self.train(cut, seed).record[split]["auc"] for seed in seeds)
 
     def budget(self, *overrides):
-        return plan_budget(self.dataset, compose_job("select", overrides).budget, "mlp")[2]
+        return plan_budget(self.dataset, compose_job("select", overrides).budget, MLPSettings())[2]
 
     def search(self, *overrides, seed=0):
         """The search, the costs, and the search's time over that of an ordinary training."""
         job = compose_job("select", [*self.overrides, *overrides, f"seed={seed}"])
-        schema, costs, budget = plan_budget(self.dataset, job.budget, job.model.name)
+        schema, costs, budget = plan_budget(self.dataset, job.budget, job.model)
         found = search_fields(self.trials, schema, costs, budget, job)
         return Search.from_plain(found).under(budget, costs), costs, found["seconds"] / found["training_seconds"]

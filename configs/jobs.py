@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 from omegaconf import MISSING
 
 from fieldcut.configs.checks import parse_bytes, require, require_choice, require_positive
+from fieldcut.configs.cluster_settings import ResourceSettings, ShardingSettings
 from fieldcut.configs.data_settings import DataSettings
 from fieldcut.configs.model_settings import ModelSettings
 from fieldcut.configs.selection_settings import SelectionSettings
 
 # Keys that say where and how a job runs, not what it computes.
-PLACEMENT_KEYS = ("out", "workers", "device", "cache", "dry_run")
+PLACEMENT_KEYS = ("out", "workers", "device", "nodes", "cache", "dry_run", "checkpoint_seconds", "resources")
 # A scheduler sets this to its process id, to have the launcher stop when the scheduler is killed.
 PARENT_VARIABLE = "FIELDCUT_PARENT_PID"
 CLICK_STUDIES = ("selectors", "transfer", "ablations", "sweep", "subsets", "curves")
@@ -90,10 +91,13 @@ class Job:
 
     workers: int | None = None
     device: str = "auto"
+    nodes: int = 1
     cache: str | None = None
+    checkpoint_seconds: float = 600.0
+    resources: ResourceSettings = field(default_factory=ResourceSettings)
 
     def __post_init__(self) -> None:
-        require_positive("", self, "workers")
+        require_positive("", self, "workers", "nodes", "checkpoint_seconds")
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
 
 
@@ -110,7 +114,10 @@ class TrainJob(PrepareJob):
     defaults: list[Any] = field(default_factory=lambda: ["_self_", {"data": "any"}, {"model": "mlp"}])
     model: ModelSettings = MISSING
     train: TrainSettings = field(default_factory=TrainSettings)
+    sharding: ShardingSettings = field(default_factory=ShardingSettings)
     seed: int = 0
+    warm_start: str | None = None
+    dry_run: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -130,7 +137,6 @@ class SearchJob(TrainJob):
 class SelectJob(SearchJob):
     verdict: VerdictSettings = field(default_factory=VerdictSettings)
     from_run: str | None = None
-    dry_run: bool = False
 
 
 @dataclass

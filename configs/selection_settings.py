@@ -34,7 +34,7 @@ class EliminationSettings(SelectionSettings):
 
 @dataclass
 class ControllerSettings(SelectionSettings):
-    learning_rate: float = 0.01
+    learning_rate: float = 0.001
     every: int = 2
     warm_up: float = 0.1
 
@@ -71,7 +71,7 @@ class AL3Settings(AL2Settings):
 @dataclass
 class IDARTSSettings(ControllerSettings):
     name: str = "idarts"
-    rescale: bool = True
+    rescale: bool = False
 
 
 @dataclass
@@ -88,13 +88,13 @@ class ClassicalSettings(SelectionSettings):
 @dataclass
 class PCASettings(ClassicalSettings):
     name: str = "pca"
-    components: int | None = None
+    components: int | None = 8
 
 
 @dataclass
 class LassoSettings(ClassicalSettings):
     name: str = "lasso"
-    penalty: float = 0.005
+    penalty: float = 0.03
 
 
 @dataclass
@@ -121,8 +121,8 @@ class SharkSettings(SelectionSettings):
 @dataclass
 class ShuffleGateSettings(SelectionSettings):
     name: str = "shufflegate"
-    travel: float = 30.0
-    penalty: float = 0.002
+    travel: float = 12.0
+    penalty: float = 0.01
 
 
 @dataclass

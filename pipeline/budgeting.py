@@ -6,6 +6,7 @@ from collections import Counter
 from fieldcut import FieldcutError
 from fieldcut.configs.checks import parse_bytes, suggest
 from fieldcut.configs.jobs import BudgetSettings
+from fieldcut.configs.model_settings import ModelSettings
 from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.schema import Schema
 from fieldcut.pipeline.data.vocabulary import UNSEEN_ID
@@ -15,14 +16,14 @@ from fieldcut.selection.costs import Costs
 from fieldcut.selection.tables import Cut, embedding_bytes
 
 
-def plan_budget(dataset: Dataset, settings: BudgetSettings, model: str) -> tuple[Schema, Costs, Budget]:
+def plan_budget(dataset: Dataset, settings: BudgetSettings, model: ModelSettings) -> tuple[Schema, Costs, Budget]:
     """The full model, which lacks the banned fields, with its costs and its budget."""
     _check_names(dataset.schema, settings)
     allowed = tuple(name for name in dataset.schema.fields if name not in settings.ban)
     if not allowed:
         raise FieldcutError("budget.ban names every field. Leave at least one.")
     _refuse_leaks(dataset, [name for name in allowed if name not in settings.allow])
-    schema = schema_for(dataset.schema.cut(Cut(allowed)), model)
+    schema = schema_for(dataset.schema.cut(Cut(allowed)), vars(model))
     tables = schema.configs()
     lookups = {name: dataset.profile[name].lookups for name in allowed}
     costs = Costs(tables, lookups, _prices(allowed, settings), {name: twin.name for name, twin in schema.twins.items()})

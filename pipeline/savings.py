@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.schema import Schema
-from fieldcut.pipeline.training.trials import Trial
+from fieldcut.pipeline.training.trial_store import Trial
 from fieldcut.selection.sizes import padded_width
 from fieldcut.selection.tables import embedding_bytes
 

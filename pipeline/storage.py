@@ -70,6 +70,13 @@ class Location:
         found = self.filesystem.get_file_info(fs.FileSelector(self.path, recursive=True, allow_not_found=True))
         return [info for info in found if info.is_file]
 
+    def delete(self) -> None:
+        """A file, or a folder with all that it holds. It need not exist."""
+        if self.is_folder():
+            self.filesystem.delete_dir(self.path)
+        elif self.exists():
+            self.filesystem.delete_file(self.path)
+
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)
 
@@ -88,8 +95,7 @@ class Location:
                 yield stream
             self.filesystem.move(partial.path, self.path)
         finally:
-            if partial.exists():
-                self.filesystem.delete_file(partial.path)
+            partial.delete()
 
     def write_bytes(self, data: bytes) -> None:
         with self.writing() as stream:

@@ -36,9 +36,9 @@ class Classical(Ranking):
 
 
 class PCA(Classical):
-    """Absolute loadings, added up over the first `components`; by default the fewest that explain 99.9%."""
+    """Absolute loadings, added up over the fewest components that explain 99.9%, but at most `components`."""
 
-    def __init__(self, *args: Any, components: int | None = None, **sampling: Any) -> None:
+    def __init__(self, *args: Any, components: int | None = 8, **sampling: Any) -> None:
         super().__init__(*args, **sampling)
         self._components = components
 
@@ -52,7 +52,7 @@ class PCA(Classical):
 class Lasso(Classical):
     """Absolute weights. Columns and labels are standardised, so that one `penalty` suits any data."""
 
-    def __init__(self, *args: Any, penalty: float = 0.005, **sampling: Any) -> None:
+    def __init__(self, *args: Any, penalty: float = 0.03, **sampling: Any) -> None:
         super().__init__(*args, **sampling)
         self._penalty = penalty
 

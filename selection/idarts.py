@@ -11,7 +11,7 @@ class IDARTS(LearnedGates):
     """The gates add up to 1, which shrinks the model's input. With `rescale` they average 1 instead."""
 
     def __init__(
-        self, *args: Any, learning_rate: float = 0.01, every: int = 2, warm_up: float = 0.1, rescale: bool = True
+        self, *args: Any, learning_rate: float = 0.001, every: int = 2, warm_up: float = 0.1, rescale: bool = False
     ) -> None:
         super().__init__(*args, learning_rate=learning_rate, every=every, warm_up=warm_up)
         self._total = len(self.fields) if rescale else 1

@@ -1,15 +1,16 @@
 """A bounded sample of training rows, with each field turned into one number."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from typing import Any
 
 import numpy as np
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from fieldcut.selection.metrics import Array
-from fieldcut.selection.ranks import gather_from_ranks, rank_count
+from fieldcut.selection.ranks import gather_from_ranks, rank, rank_count
 
 _FOLDS, _PRIOR_ROWS = 5, 20
 
@@ -29,7 +30,7 @@ class RowSample:
     def __init__(self, fields: Sequence[str], rows: int) -> None:
         self._fields, self._room = fields, rows
         self._rows: list[tuple[Array, ...]] = []
-        self._items: dict[str, list[tuple[Array, ...]]] = defaultdict(list)
+        self._items: dict[str, list[tuple[Array, ...]]] = {name: [] for name in fields}
         self._seen = np.empty(0, np.int64)
 
     def add(self, features: KeyedJaggedTensor, labels: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> None:
@@ -49,6 +50,17 @@ class RowSample:
             )
             shares = np.ones(len(ids)) if shares is None else shares.numpy()
             self._items[name].append((row_keys[row][new[row]], ids.numpy()[new[row]], shares[new[row]]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A checkpoint holds every rank's rows."""
+        items = {name: [tuple(_joined(batches))] for name, batches in self._items.items()}
+        rows = [tuple(_joined(self._rows))]
+        return vars(self) | {"_rows": rows, "_items": items, "_seen": rows[0][0]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if rank():
+            self._rows, self._items = [], {name: [] for name in self._fields}
 
     def numbers(self, encoding: str) -> Numbers:
         """`codes` is the weighted sum of a row's ids, and `rates` that of their out-of-fold click rates."""

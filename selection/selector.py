@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -113,6 +113,13 @@ class Selector(ABC):
         self._record()
         gates = dict(zip(self.fields, map(list, zip(*self._history.values(), strict=True)), strict=True))
         return Search(steps, self.rates, list(self._history), gates, self.rejected())
+
+    def state_dict(self) -> dict[str, Any]:
+        """For `torch.save`. Every rank must ask for it, and any rank's answer restores them all."""
+        return {name: value for name, value in vars(self).items() if name not in ("costs", "budget", "device", "gates")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
     def row_keys(self, rows: int, given: torch.Tensor | None) -> torch.Tensor:
         return torch.arange(rows, device=self.device) + (rank() << 32) if given is None else given

@@ -18,7 +18,7 @@ class ShuffleGate(LearnedGates):
     `travel` is the learning rate times the steps, so that the gates can close in a run of any length.
     """
 
-    def __init__(self, *args: Any, travel: float = 30, penalty: float = 0.002) -> None:
+    def __init__(self, *args: Any, travel: float = 12, penalty: float = 0.01) -> None:
         super().__init__(*args, learning_rate=travel, start=_START)
         self._optimizer.param_groups[0]["lr"] /= self.steps
         self._penalty = penalty

@@ -20,7 +20,7 @@ from fieldcut.pipeline.data.values import Array, blaming, plain
 from fieldcut.pipeline.report.console import progress, say
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.storage import Location
-from fieldcut.pipeline.training.model_store import load_model
+from fieldcut.pipeline.training.model_store import load_click_model
 from fieldcut.pipeline.training.network import ClickNetwork
 
 _MARK = b"fieldcut.model"
@@ -32,8 +32,8 @@ def run(job: PredictJob, world: World) -> None:
     world.from_leader(lambda: _refuse_to_overwrite(output))
     if "score" in job.keep:
         raise FieldcutError("keep= names 'score', which is the name of the output column. Leave it out.")
-    network, reading = load_model(model_dir, world)
-    settings = from_plain(DataSettings, reading)
+    network, stored = load_click_model(model_dir, world)
+    settings = from_plain(DataSettings, stored.manifest["reading"])
     files = [file for file in find_files(job.input, settings.pattern) if str(file.location) != str(output)]
     if not files:
         raise FieldcutError(f"{output} is both the input and the output. Choose another output=.")

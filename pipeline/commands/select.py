@@ -19,9 +19,10 @@ from fieldcut.pipeline.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.savings import footprint
 from fieldcut.pipeline.storage import Location, digest, load_document, save_document
-from fieldcut.pipeline.training.learner import Learner
+from fieldcut.pipeline.training.click_learner import ClickLearner
 from fieldcut.pipeline.training.search import search_fields, search_rows
-from fieldcut.pipeline.training.trials import Trial, Trials
+from fieldcut.pipeline.training.trial_store import Trial
+from fieldcut.pipeline.training.trials import Trials
 from fieldcut.selection.confirm import Attempt, confirm_cut
 from fieldcut.selection.curve import Point, Search
 from fieldcut.selection.explain import explain_fields
@@ -37,7 +38,7 @@ def run(job: SelectJob, world: World) -> None:
     dataset = load_data(job, world)
     selection = Selection(job, dataset, folder, world)
     if job.dry_run:
-        learner = Learner(dataset, selection.schema, job, job.seed, world)
+        learner = ClickLearner(dataset, selection.schema, job, job.seed, world)
         show_estimate(job, learner, bool(selection.budget.limits))
         return
     with folder.claimed(dataset.key):
@@ -47,7 +48,7 @@ def run(job: SelectJob, world: World) -> None:
             result = selection.carry_out()
             world.from_leader(lambda: write_page(result, folder / "report.html"))
             folder.save(RESULT, result)
-            selection.trials.discard_models()
+            selection.trials.store.tidy()
     show_selection(result, folder.location)
 
 
@@ -56,7 +57,7 @@ class Selection:
 
     def __init__(self, job: SelectJob, dataset: Dataset, folder: RunFolder, world: World) -> None:
         self._job, self._dataset, self._folder, self._world = job, dataset, folder, world
-        self.schema, self._costs, self.budget = plan_budget(dataset, job.budget, job.model.name)
+        self.schema, self._costs, self.budget = plan_budget(dataset, job.budget, job.model)
         self._search_key = digest(dataset.key, self.schema.fingerprint)
         earlier = [Location.of(job.from_run)] if job.from_run else []
         self._earlier_search = self._load_search(earlier[0]) if earlier else None
@@ -101,7 +102,7 @@ class Selection:
                 result[name]["valid"] = [trial.record["valid"] for trial in trials]
                 result["warnings"] += model_warnings(f"The {name} model", trials[0])
         if pruned:
-            self.trials.publish(pruned[0])
+            self.trials.store.publish(pruned[0])
         return result
 
     def _train(self, cut: Cut | None, seed: int, with_model: bool = False) -> Trial:

@@ -20,14 +20,14 @@ def run(job: TrainJob, world: World) -> None:
             save_inferred(dataset, folder)
             trials = Trials(dataset, job, world, [folder.location])
             trial = trials.get(dataset.schema, job.seed, "the model", with_model=True)
-            trials.publish(trial)
+            trials.store.publish(trial)
             result = trial.record | {
                 "fields": list(dataset.schema.fields),
-                "embedding_bytes": embedding_bytes(schema_for(dataset.schema, job.model.name).configs()),
+                "embedding_bytes": embedding_bytes(schema_for(dataset.schema, vars(job.model)).configs()),
                 "data": dataset.summary(),
                 "warnings": data_warnings(dataset) + model_warnings("The model", trial),
                 **folder.provenance(),
             }
             folder.save(RESULT, result)
-            trials.discard_models()
+            trials.store.tidy()
     show_training(result, folder.location)

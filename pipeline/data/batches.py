@@ -76,12 +76,14 @@ class Loader:
             chances = rare_id_dropout / (rare_id_dropout + vocabulary.entries["count"].to_numpy())
             self._drop_below[table] = np.r_[np.zeros(FIRST_ID), chances * (2**32 - 1)].astype(np.uint32)
 
-    def batches(self, batch_size: int, seed: tuple[int, ...] = FIXED_ORDER, stop: int | None = None) -> Iterator[Batch]:
+    def batches(
+        self, batch_size: int, seed: tuple[int, ...] = FIXED_ORDER, stop: int | None = None, skipped: int = 0
+    ) -> Iterator[Batch]:
         """`batch_size` is global. Every rank yields the same number of batches."""
         schema, device, weighted = self._schema, self._device, self._schema.weighted
         columns = ["label", "weight", *(FIELD + name for name in schema.fields)]
         salt = np.random.default_rng(seed).integers(2**62)
-        for window in self._lanes.windows(columns, batch_size, seed, stop):
+        for window in self._lanes.windows(columns, batch_size, seed, stop, skipped):
             draws = (mix(window.numbers + salt) >> 32).astype(np.uint32)
             bags = {name: self._bags(name, window, draws) for name in schema.fields}
             labels = window.rows["label"].to_numpy().astype(np.float32)

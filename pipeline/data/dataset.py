@@ -65,6 +65,14 @@ class Dataset:
         negatives = (totals.weight - totals.positive_weight) * self.negative_weights[split]
         return totals.positive_weight / (totals.positive_weight + negatives)
 
+    def expected(self, schema: Schema) -> dict[str, dict[str, float | None]]:
+        """The shares of null and of unseen values that a model of this schema can expect in new rows."""
+        shares = {name: self.profile[name] for name in schema.fields}
+        return {
+            name: {"null": profile.null_share, "unseen": _unseen_share(name, profile, self.schema, schema)}
+            for name, profile in shares.items()
+        }
+
     def summary(self) -> dict[str, Any]:
         """What a result says about its data."""
         return {
@@ -73,3 +81,13 @@ class Dataset:
             "positive_rate": {name: split.positives / split.rows for name, split in self.splits.items()},
             "fields": {name: dataclasses.asdict(profile) for name, profile in self.profile.items()},
         }
+
+
+def _unseen_share(name: str, profile: FieldProfile, whole: Schema, cut: Schema) -> float | None:
+    """A shrunk table no longer knows its rarer values."""
+    table = whole.table_of[name].name
+    if profile.unseen_share is None or table not in whole.vocabularies:
+        return None
+    before, after = (schema.vocabularies[table].entries["count"].to_numpy().sum() for schema in (whole, cut))
+    known = 1 - profile.unseen_share - profile.null_share
+    return float(profile.unseen_share + known * (1 - after / before if before else 0))

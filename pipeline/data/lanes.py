@@ -50,9 +50,17 @@ class Lanes:
         self._block_edges = np.r_[file_starts[self._block_file] + self._block_group * split.block_rows, split.rows]
 
     def windows(
-        self, columns: Sequence[str], batch_size: int, seed: Sequence[int] = FIXED_ORDER, stop: int | None = None
+        self,
+        columns: Sequence[str],
+        batch_size: int,
+        seed: Sequence[int] = FIXED_ORDER,
+        stop: int | None = None,
+        skipped: int = 0,
     ) -> Iterator[Window]:
-        """The first `stop` positions of the order that `seed` gives. The next window is read in the background."""
+        """The first `stop` positions of the order that `seed` gives, without the first `skipped` steps.
+
+        The next window is read in the background.
+        """
         stop = min(stop or self._split.rows, self._split.rows)
         # An order that is only scored needs no wide shuffle, so it is read in smaller windows.
         rows = len(self._lanes) * self._split.block_rows if seed != FIXED_ORDER else _SCORED_WINDOW
@@ -79,16 +87,18 @@ class Lanes:
                 steps.append(np.random.default_rng([*seed, lane, start]).permutation(step_of_row))
             order = np.argsort(np.concatenate(steps), kind="stable")
             per_rank = np.add.reduceat(np.diff(taken, axis=0), self._first_lanes, axis=1)
+            passed = max(0, skipped - start // batch_size)
             return Window(
                 pa.concat_tables(tables or [read(0)]).take(order),
                 np.concatenate(numbers or [order])[order],
-                np.r_[0, np.cumsum(per_rank[:, self._rank])],
-                per_rank.max(axis=1),
+                np.r_[0, np.cumsum(per_rank[:, self._rank])][passed:],
+                per_rank.max(axis=1)[passed:],
             )
 
         with ThreadPoolExecutor(1) as reader:
-            coming = reader.submit(window, 0)
-            for start in range(size, stop, size):
+            first = skipped * batch_size // size * size
+            coming = reader.submit(window, first)
+            for start in range(first + size, stop, size):
                 ready, coming = coming.result(), reader.submit(window, start)
                 yield ready
             yield coming.result()

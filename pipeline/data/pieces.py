@@ -32,9 +32,9 @@ class EncodedSplit:
     files: list[tuple[str, int]]
     block_rows: int
     rows: int
-    positives: int
-    weight: float
-    positive_weight: float
+    positives: int = 0
+    weight: float = 0.0
+    positive_weight: float = 0.0
 
 
 def raw_columns(schema: Schema, settings: DataSettings) -> list[str]:

@@ -1,7 +1,7 @@
 """Signs that the data or a trained model is not what the user thinks."""
 
 from fieldcut.pipeline.data.dataset import Dataset
-from fieldcut.pipeline.training.trials import Trial
+from fieldcut.pipeline.training.trial_store import Trial
 
 
 def data_warnings(dataset: Dataset) -> list[str]:

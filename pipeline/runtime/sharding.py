@@ -1,110 +1,98 @@
-"""Place embedding tables on the ranks with TorchRec, each with a fused optimiser."""
+"""Embedding tables behind one interface: sharded over the ranks by TorchRec, or whole in a lone process."""
 
-import dataclasses
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.model_parallel import DistributedModelParallel
-from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
-from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
-from torchrec.distributed.planner.types import PlannerError
-from torchrec.modules.embedding_configs import DataType, EmbeddingBagConfig, PoolingType
+from torchrec.modules.embedding_configs import EmbeddingBagConfig
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, get_embedding_names_by_table
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
-from fieldcut import FieldcutError
+from fieldcut.configs.cluster_settings import ShardingSettings
+from fieldcut.pipeline.runtime.planning import Cluster, Placement, buildable, placements, plan_tables
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.selection.sizes import padded_width
-from fieldcut.selection.tables import embedding_bytes
-
-# The averaged weights double the tables. On a CPU the best weights live in the same memory too.
-_RESERVED_SHARE = {"cuda": 0.55, "cpu": 0.7}
 
 
 @dataclass(frozen=True)
 class Shard:
+    """Every rank holds the same shard of a `replicated` table."""
+
     table: str
     first_row: int
+    first_column: int
     weights: torch.Tensor
+    replicated: bool = False
 
 
-class ShardedTables:
-    """Rows are updated inside `backward`, by row-wise Adagrad. `configs` are the tables as they were built."""
+@dataclass(frozen=True)
+class TableTraining:
+    """The tables' row-wise Adagrad, and their places."""
+
+    learning_rate: float = 0.0
+    eps: float = 1.0
+    sharding: ShardingSettings = field(default_factory=ShardingSettings)
+
+
+class Tables:
+    """Rows are updated inside `backward`, except those of `replicas`, which need an optimiser of their own.
+
+    `configs` are the tables as they were built. With no process group they are not sharded, and only score.
+    """
 
     def __init__(
-        self, configs: Sequence[EmbeddingBagConfig], weighted: bool, world: World, learning_rate: float, eps: float
+        self, configs: Sequence[EmbeddingBagConfig], weighted: bool, world: World, training: TableTraining
     ) -> None:
-        # Mean pooling arrives as per-id weights, which lets fields that share a table pool differently.
-        self.configs = [
-            dataclasses.replace(
-                config,
-                embedding_dim=padded_width(config.embedding_dim),
-                pooling=PoolingType.SUM,
-                data_type=DataType.FP32,
-            )
-            for config in configs
-        ]
-        names = get_embedding_names_by_table(self.configs)
-        self._keys = [key for keys in names for key in keys]
+        self.configs = buildable(configs)
+        self._keys = [key for keys in get_embedding_names_by_table(self.configs) for key in keys]
         self._widths = [config.embedding_dim for config in self.configs for _ in config.feature_names]
-        collection = EmbeddingBagCollection(self.configs, is_weighted=weighted, device=torch.device("meta"))
-        fused = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": learning_rate, "eps": eps}
-        sharders = [EmbeddingBagCollectionSharder(fused_params=fused)]
-        try:
-            plan = _planner(self.configs, world).plan(collection, sharders)
-        except PlannerError:
-            largest = max(self.configs, key=lambda config: embedding_bytes([config]))
-            raise FieldcutError(
-                f"{embedding_bytes(self.configs) / 2**30:.1f} GiB of tables do not fit on {world.describe()}. The "
-                f"largest is that of '{largest.feature_names[0]}'. Shrink it, or use more memory."
-            ) from None
-        plan = world.from_leader(lambda: plan)
-        self.module = DistributedModelParallel(
-            collection, device=world.device, plan=plan, sharders=sharders, init_data_parallel=False
-        )
-        self.shards = [
-            Shard(
-                key.removeprefix("embedding_bags.").removesuffix(".weight"),
-                shard.metadata.shard_offsets[0],
-                shard.tensor.detach(),
-            )
-            for key, table in self.module.state_dict().items()
-            for shard in table.local_shards()
-        ]
+        device = torch.device("meta") if world.has_group else world.device
+        self.module = EmbeddingBagCollection(self.configs, is_weighted=weighted, device=device)
+        self.placements: list[Placement] = []
+        if world.has_group:
+            self._shard(world, training)
+        self.shards = [shard for name, table in self.state().items() for shard in _local_shards(name, table)]
+        replicated = {f"embedding_bags.{shard.table}.weight" for shard in self.shards if shard.replicated}
+        self.replicas = [parameter for name, parameter in self.module.named_parameters() if name in replicated]
 
     def __call__(self, features: KeyedJaggedTensor, rows: int) -> KeyedTensor:
         """The first `rows` rows, pooled, in the order of the configs whatever order sharding gives them."""
-        pooled = self.module(features).wait()
+        pooled = self.module(features)
+        pooled = pooled.wait() if self.placements else pooled
         values = pooled.values()
         if pooled.keys() != self._keys:
             by_key = dict(zip(pooled.keys(), values.split(pooled.length_per_key(), dim=1), strict=True))
             values = torch.cat([by_key[key] for key in self._keys], dim=1)
         return KeyedTensor(self._keys, self._widths, values if rows == len(values) else values[:rows])
 
-    def optimiser_state(self) -> list[torch.Tensor]:
-        """This rank's part of it."""
-        states = self.module.fused_optimizer.state_dict()["state"].values()
-        return [shard.tensor for state in states for part in state.values() for shard in part.local_shards()]
+    def state(self) -> dict[str, Any]:
+        """Each table as a `ShardedTensor`, or as a tensor if it is whole."""
+        return {_table_name(key): table for key, table in self.module.state_dict().items()}
+
+    def optimiser_state(self) -> dict[str, Any]:
+        """Of the tables that this rank holds a shard of, as `ShardedTensor`s."""
+        states = self.module.fused_optimizer.state_dict()["state"]
+        return {_table_name(key): part for key, state in states.items() for part in state.values()}
+
+    def _shard(self, world: World, training: TableTraining) -> None:
+        plan = plan_tables(self.module, Cluster.of(world), training.sharding)
+        plan = world.from_leader(lambda: plan)
+        fused = {"learning_rate": training.learning_rate, "eps": training.eps}
+        sharder = EmbeddingBagCollectionSharder(fused_params=fused | {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD})
+        self.placements = placements(plan, self.configs)
+        self.module = DistributedModelParallel(
+            self.module, device=world.device, plan=plan, sharders=[sharder], init_data_parallel=False
+        )
 
 
-def _planner(configs: Sequence[EmbeddingBagConfig], world: World) -> EmbeddingShardingPlanner:
-    kind = world.device.type
-    # A data-parallel table gets no fused optimiser, and column-wise shards would each keep their own Adagrad state.
-    sharding_types = ["table_wise", "row_wise"] if kind == "cuda" and world.size > 1 else ["table_wise"]
-    topology = Topology(
-        world_size=world.size,
-        local_world_size=world.size,
-        compute_device=kind,
-        hbm_cap=torch.cuda.get_device_properties(world.device).total_memory if kind == "cuda" else None,
-        ddr_cap=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world.size,
-    )
-    return EmbeddingShardingPlanner(
-        topology,
-        storage_reservation=FixedPercentageStorageReservation(_RESERVED_SHARE[kind]),
-        constraints={config.name: ParameterConstraints(sharding_types, ["fused"]) for config in configs},
-        debug=False,
-    )
+def _table_name(key: str) -> str:
+    return key.removeprefix("embedding_bags.").removesuffix(".weight")
+
+
+def _local_shards(name: str, table: Any) -> list[Shard]:
+    if not hasattr(table, "local_shards"):
+        return [Shard(name, 0, 0, table.detach(), replicated=True)]
+    return [Shard(name, *shard.metadata.shard_offsets, shard.tensor.detach()) for shard in table.local_shards()]

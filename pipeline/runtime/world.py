@@ -26,6 +26,16 @@ class World:
     size: int
     device: torch.device
     objects: Any
+    nodes: int = 1
+
+    @classmethod
+    def alone(cls, device: str | torch.device = "cpu") -> "World":
+        """One process with no process group."""
+        return cls(0, 1, torch.device(device), None)
+
+    @property
+    def has_group(self) -> bool:
+        return self.objects is not None
 
     @classmethod
     def join(cls, rank: int, size: int, device: str, rendezvous: Path) -> "World":

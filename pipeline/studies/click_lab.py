@@ -43,7 +43,7 @@ class ClickLab:
         if totals.positive_weight in (0, totals.weight):
             raise FieldcutError("The test rows hold only one class, so their AUC is undefined. Use more rows.")
         self.job, self._dataset, self._folder = job, dataset, folder
-        self.schema, self.costs, _ = plan_budget(dataset, job.budget, job.model.name)
+        self.schema, self.costs, _ = plan_budget(dataset, job.budget, job.model)
         self.trials = Trials(dataset, job, world, [folder.location], keep_scores=False)
         self.seeds, self.everything = range(job.seed, job.seed + job.seeds), Cut(tuple(self.costs.fields))
         fields = len(self.costs.fields)
@@ -71,8 +71,8 @@ class ClickLab:
         return [self.choice(selection, seed, **limit) for seed in self.seeds]
 
     def choice(self, selection: SelectionSettings, seed: int, **limit: Any) -> Choice:
-        settings = dataclasses.replace(self.job.budget, **{"fields": None} | limit)
-        budget = plan_budget(self._dataset, settings, self.job.model.name)[2]
+        settings = dataclasses.replace(dataclasses.replace(self.job.budget, fields=None), **limit)
+        budget = plan_budget(self._dataset, settings, self.job.model)[2]
         if budget.fits(self.costs.of()) and not getattr(selection, "threshold", None):
             return Choice(self.everything, seed, 0.0)
         stored = self._search(selection, seed, budget)

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fieldcut.configs.selection_settings import SelectionSettings
 from fieldcut.pipeline.studies.click_lab import Choice, ClickLab
@@ -71,7 +72,8 @@ def _curve(lab: ClickLab, dimension: str, limits: Mapping[str, int | str]) -> tu
         of_seeds = zip(*(lab.aucs(cuts, split) for cuts in points), strict=True)
         return [full - statistics.fmean(aucs) for full, aucs in zip(lab.aucs(lab.full, split), of_seeds, strict=True)]
 
-    rows, series = [], []
+    rows: list[tuple[Any, ...]] = []
+    series = []
     for name, selection in lab.selectors().items():
         points = [lab.choices(selection, **{dimension: limit}) for limit in limits.values()]
         aucs = [statistics.fmean(lab.aucs(cuts)) for cuts in points]
@@ -79,7 +81,8 @@ def _curve(lab: ClickLab, dimension: str, limits: Mapping[str, int | str]) -> tu
         rows.append((name, *aucs, spread(losses(points, "valid")), spread(losses(points, "test")), seconds))
         costs = [statistics.fmean(lab.costs.of(choice.cut)[dimension] for choice in cuts) for cuts in points]
         ends = [*zip(costs, aucs, strict=True), (lab.costs.of()[dimension], statistics.fmean(lab.aucs(lab.full)))]
-        series.append(Series(name, *zip(*sorted(ends), strict=True)))
+        x, y = zip(*sorted(ends), strict=True)
+        series.append(Series(name, x, y))
     cost = "Fields" if dimension == "fields" else "Embedding bytes"
     title = f"Test AUC by {cost.lower()}"
     columns = {"Selector": ""} | dict.fromkeys([*limits, "Mean loss, validation", "Mean loss, test"], ".4f")

@@ -2,74 +2,90 @@
 
 import math
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
-from fieldcut.configs.jobs import TrainSettings
 from fieldcut.pipeline.report.console import progress
+from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.pipeline.training.curves import Log
-from fieldcut.pipeline.training.holdout import Holdout
 from fieldcut.pipeline.training.learner import Learner
 from fieldcut.pipeline.training.loop import diverged
-from fieldcut.selection import metrics
 
-# Twice an epoch, within these numbers of steps.
-_MIN_INTERVAL, _MAX_INTERVAL = 20, 2000
-# A smaller relative gain in log loss still makes the weights the best, but does not renew the patience.
+# A smaller relative gain still makes the weights the best, but does not renew the patience.
 _MIN_GAIN = 3e-4
 
 
 @dataclass(frozen=True)
+class Validation:
+    """`loss` decides, and lower is better. `note` is shown, and `metrics` are logged."""
+
+    loss: float
+    note: str
+    metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True)
 class Fit:
+    """`history` holds each validation's epoch and metrics."""
+
     steps: int
     best_step: int
     epochs: float
     seconds: float
     rows_per_second: float
+    history: list[dict[str, float]]
 
 
-def fit(learner: Learner, valid: Holdout, settings: TrainSettings, title: str, log: Log) -> Fit:
-    network, last_step = learner.network, settings.epochs * learner.steps_per_epoch
-    interval = min(max(-(-learner.steps_per_epoch // 2), _MIN_INTERVAL), _MAX_INTERVAL)
-    weights = network.weights()
-    average = learner.weight_average()
-    best = [torch.empty_like(tensor, device="cpu") for tensor in weights]
-    best_loss, best_step, stale, step = math.inf, 0, 0, 0
-    training_losses: list[torch.Tensor] = []
-    started, validating = time.perf_counter(), 0.0
-    with progress(title, last_step) as advance:
+@dataclass
+class _Progress:
+    best_loss: float = math.inf
+    best_step: int = 0
+    stale: int = 0
+    seconds: float = 0.0
+    validating: float = 0.0
+    history: list[dict[str, float]] = field(default_factory=list)
+
+
+def fit(learner: Learner, validate: Callable[[], Validation], title: str, log: Log, checkpoints: Checkpoints) -> Fit:
+    settings, weights, average = learner.settings, learner.network.weights(), learner.weight_average()
+    last_step = settings.epochs * learner.steps_per_epoch
+    best = [torch.zeros_like(tensor, device="cpu") for tensor in weights]
+    state = _Progress(**checkpoints.restore(learner, average, best) or {})
+    losses: list[torch.Tensor] = []
+    started = time.perf_counter() - state.seconds
+    with progress(title, last_step - learner.step) as advance, checkpoints.guarding():
         for step, loss_share in learner.steps(last_step):
-            training_losses.append(loss_share)
+            losses.append(loss_share)
             average.after_step(step)
-            if step % interval and step < last_step:
+            if step % learner.validation_interval and step < last_step:
                 advance()
-                continue
-            paused = time.perf_counter()
-            with average.applied(step):
-                scores = valid.score(network)
-                if not np.isfinite(scores).all():
-                    raise diverged(step)
-                loss, auc = (
-                    metric(valid.labels, scores, valid.weights).value for metric in (metrics.logloss, metrics.auc)
-                )
-                stale = 0 if loss < best_loss * (1 - _MIN_GAIN) else stale + 1
-                if loss < best_loss:
-                    best_loss, best_step = loss, step
-                    _copy(weights, best)
-            training_loss = sum(network.world.gather(torch.stack(training_losses).mean().item()))
-            training_losses.clear()
-            log(step, {"train/loss": training_loss, "valid/logloss": loss, "valid/auc": auc})
-            advance(f"epoch {step / learner.steps_per_epoch:.1f}, validation AUC {auc:.4f}")
-            validating += time.perf_counter() - paused
-            if stale >= settings.patience:
-                break
+            else:
+                paused = time.perf_counter()
+                with average.applied(step):
+                    found = validate()
+                    if not math.isfinite(found.loss):
+                        raise diverged(step)
+                    enough = found.loss + _MIN_GAIN * abs(found.loss) < state.best_loss
+                    state.stale = 0 if enough else state.stale + 1
+                    if found.loss < state.best_loss:
+                        state.best_loss, state.best_step = found.loss, step
+                        _copy(weights, best)
+                training_loss = sum(learner.network.world.gather(torch.stack(losses).mean().item()))
+                losses.clear()
+                log(step, {"train/loss": training_loss} | {f"valid/{key}": x for key, x in found.metrics.items()})
+                state.history.append({"epoch": step / learner.steps_per_epoch, **found.metrics})
+                advance(f"epoch {step / learner.steps_per_epoch:.1f}, {found.note}")
+                state.validating += time.perf_counter() - paused
+                if state.stale >= settings.patience:
+                    break
+            state.seconds = time.perf_counter() - started
+            checkpoints.after_step(learner, average, best, lambda: vars(state))
     _copy(best, weights)
-    seconds = time.perf_counter() - started
-    return Fit(
-        step, best_step, step / learner.steps_per_epoch, seconds, step * learner.batch_size / (seconds - validating)
-    )
+    seconds, steps = time.perf_counter() - started, learner.step
+    speed = steps * learner.batch_size / (seconds - state.validating)
+    return Fit(steps, state.best_step, steps / learner.steps_per_epoch, seconds, speed, state.history)
 
 
 def _copy(sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:

@@ -1,79 +1,91 @@
-"""A fresh click network with its optimiser and its stream of training batches."""
+"""A network in training: its optimisers, its stream of batches, and its place in that stream."""
 
-import dataclasses
 import itertools
-import math
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
+from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
-from fieldcut.configs.jobs import TrainJob
-from fieldcut.pipeline.data.batches import Batch, Loader
-from fieldcut.pipeline.data.dataset import Dataset
-from fieldcut.pipeline.data.schema import Schema
-from fieldcut.pipeline.runtime.world import World
+from fieldcut.configs.jobs import TrainSettings
+from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.training.averaging import WeightAverage
 from fieldcut.pipeline.training.loop import train_steps
-from fieldcut.pipeline.training.network import ClickNetwork
-from fieldcut.selection.selector import Selector
+from fieldcut.pipeline.training.network import Network
+
+Steps = Iterator[tuple[int, torch.Tensor]]
 
 
-class Learner:
-    def __init__(self, dataset: Dataset, schema: Schema, job: TrainJob, seed: int, world: World) -> None:
-        settings, totals, rate = job.train, dataset.splits["train"], dataset.click_rate("train")
-        self.batch_size = min(settings.batch_size or default_batch_size(totals.rows), totals.rows)
-        self.steps_per_epoch = -(-totals.rows // self.batch_size)
-        self.bf16 = settings.precision == "bf16" or (settings.precision == "auto" and _has_fast_bf16(world.device))
-        self.network = ClickNetwork(
-            schema,
-            dataclasses.asdict(job.model),
-            math.log(rate / (1 - rate)),
-            world,
-            seed,
-            settings.table_learning_rate,
-            # One row's gradient shrinks with the batch. Until a row's gradients add up to this, it moves less.
-            settings.table_damping / self.batch_size,
-        )
-        self._parameters = list(self.network.model.parameters())
-        self.optimiser = torch.optim.AdamW(
-            self._parameters, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
-        )
-        self._loader = Loader(dataset.lanes("train", world), schema, world.device, 1, settings.rare_id_dropout)
-        self._seed, self._averaging = seed, settings.averaging
-        # A short last batch counts for less, and is not blown up to a full step.
-        self._batch_weight = self.batch_size * totals.weight / totals.rows
-        # The network predicts the true rate. Clicks are this much likelier among the rows that downsampling left.
-        self._sampling_shift = math.log(dataset.negative_weights["train"])
+class Learner(ABC):
+    """The data position and every random draw follow from the seed and `step`, so that is all a resume needs."""
 
-    def steps(self, count: int, selector: Selector | None = None) -> Iterator[tuple[int, torch.Tensor]]:
-        epochs = (self._loader.batches(self.batch_size, (self._seed, epoch)) for epoch in itertools.count())
-        batches = itertools.islice(itertools.chain.from_iterable(epochs), count)
-        return train_steps(batches, lambda batch: self._loss_share(batch, selector), self._parameters, self.optimiser)
+    network: Network
+    optimisers: list[torch.optim.Optimizer]
+    # Steps between validations, and between looks at the weights for their average.
+    validation_interval: int
+    averaging_interval: int
+
+    def __init__(self, settings: TrainSettings, rows: int, batch_size: int, seed: int, device: torch.device) -> None:
+        self.settings, self.seed, self.step = settings, seed, 0
+        self.batch_size = min(batch_size, rows)
+        self.steps_per_epoch = -(-rows // self.batch_size)
+        self.bf16 = settings.precision == "bf16" or (settings.precision == "auto" and _has_fast_bf16(device))
+
+    @abstractmethod
+    def steps(self, last: int) -> Steps:
+        """Train on to step `last`, and yield each step's number and this rank's share of its loss."""
+
+    @abstractmethod
+    def epoch(self, number: int, skipped: int) -> Iterator[Any]:
+        """An epoch's batches, without the first `skipped`."""
 
     def weight_average(self) -> WeightAverage:
-        schema = self.network.schema
-        # Averaging touches every table row, so with large tables it must be rare to stay a small part of the time.
-        every = sum(table.num_embeddings for table in schema.all_tables) // (self.batch_size * len(schema.fields))
-        return WeightAverage(self.network.weights(), self._averaging, max(8, every))
+        return WeightAverage(self.network.weights(), self.settings.averaging, self.averaging_interval)
 
-    def _loss_share(self, batch: Batch, selector: Selector | None) -> torch.Tensor:
-        features = batch.features
-        if selector:
-            selector.observe(features, batch.labels, batch.weights, batch.row_keys)
-            features = selector.restrict(features)
-        pooled = self.network.tables(features, len(batch.labels))
-        pooled = selector.gate(pooled, batch.row_keys) if selector else pooled
-        logits = self.network.head(pooled, training=True, bf16=self.bf16) + self._sampling_shift
-        return (
-            F.binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
-            / self._batch_weight
-        )
+    def state_dict(self) -> dict[str, Any]:
+        """All but the network and the fused optimiser. It is the same on every rank."""
+        return {"step": self.step, "optimisers": [optimiser.state_dict() for optimiser in self.optimisers]}
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        for optimiser, stored in zip(self.optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(stored)
 
-def default_batch_size(rows: int) -> int:
-    """Grows with the square root of the rows: 1,024 for 100,000 of them, and 4,096 from a million."""
-    return 2 ** min(max(round(math.log2(3 * math.sqrt(rows))), 6), 12)
+    def optimiser_bytes(self) -> int:
+        fused = self.network.tables.optimiser_state().values()
+        local = sum(shard.tensor.nbytes for state in fused for shard in state.local_shards())
+        states = [state for optimiser in self.optimisers for state in optimiser.state.values()]
+        return sum(self.network.world.gather(local)) + sum(part.nbytes for state in states for part in state.values())
+
+    def default_optimisers(self, parameters: Sequence[torch.Tensor], tables: TableTraining) -> list[Any]:
+        """Replicated tables get no fused optimiser, so they take the same update from an ordinary one."""
+        settings, replicas = self.settings, self.network.tables.replicas
+        dense = torch.optim.AdamW(parameters, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+        return [dense, RowWiseAdagrad(replicas, tables.learning_rate, eps=tables.eps)] if replicas else [dense]
+
+    def train(
+        self,
+        last: int,
+        loss_share: Callable[[Any], torch.Tensor],
+        parameters: Sequence[torch.nn.Parameter],
+        optimisers: Sequence[torch.optim.Optimizer],
+    ) -> Steps:
+        def seeded(batch: Any) -> torch.Tensor:
+            self.reseed(self.step)
+            return loss_share(batch)
+
+        first, skipped = divmod(self.step, self.steps_per_epoch)
+        epochs = (self.epoch(number, skipped * (number == first)) for number in itertools.count(first))
+        batches = itertools.islice(itertools.chain.from_iterable(epochs), max(0, last - self.step))
+        for self.step, loss in train_steps(batches, seeded, parameters, optimisers, self.step):
+            yield self.step, loss
+
+    def reseed(self, *draw: int) -> None:
+        """Ranks must not draw the same dropout masks."""
+        seed, device = hash((self.seed, self.network.world.rank, *draw)) % 2**63, self.network.world.device
+        generators = torch.cuda.default_generators if device.type == "cuda" else [torch.default_generator]
+        generators[device.index or 0].manual_seed(seed)
 
 
 def _has_fast_bf16(device: torch.device) -> bool:

@@ -18,15 +18,18 @@ def train_steps(
     batches: Iterable[B],
     loss_share: Callable[[B], torch.Tensor],
     parameters: Sequence[torch.nn.Parameter],
-    optimiser: torch.optim.Optimizer,
+    optimisers: Sequence[torch.optim.Optimizer],
+    done: int = 0,
 ) -> Iterator[tuple[int, torch.Tensor]]:
-    """Take a step per batch, and yield its number, from 1, and its `loss_share`.
+    """Take a step per batch, and yield its number, from `done` + 1, and its `loss_share`.
 
-    `loss_share` is this rank's part of the global batch's mean loss. `parameters` are those that every rank holds.
+    `loss_share` is this rank's part of the global batch's mean loss. `parameters` are the dense ones, whose gradients
+    are added up here. TorchRec does that for the tables.
     """
     ranks, losses = rank_count(), []
-    for step, batch in zip(itertools.count(1), batches):
-        optimiser.zero_grad()
+    for step, batch in zip(itertools.count(done + 1), batches):
+        for optimiser in optimisers:
+            optimiser.zero_grad()
         loss = loss_share(batch)
         # TorchRec divides the tables' gradients by the number of ranks.
         (loss * ranks).backward()
@@ -34,7 +37,8 @@ def train_steps(
             gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
             torch._foreach_div_(gradients, ranks)
             sum_over_ranks(gradients)
-        optimiser.step()
+        for optimiser in optimisers:
+            optimiser.step()
         losses.append(loss.detach())
         if len(losses) == _CHECK_EVERY:
             finite, losses = torch.stack(losses).isfinite().tolist(), []

@@ -1,62 +1,128 @@
 """`model/`: a network and its encoders as safetensors and plain data."""
 
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError
 
 from fieldcut import FieldcutError
-from fieldcut.models.registry import MODELS
+from fieldcut.models.registry import MODELS, OWN_MODEL
 from fieldcut.pipeline.data.schema import Schema
+from fieldcut.pipeline.runtime.sharding import Shard
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import Location, load_document, save_document
-from fieldcut.pipeline.training.network import ClickNetwork
+from fieldcut.pipeline.storage import Location, digest, load_document, save_document
+from fieldcut.pipeline.training.network import ClickNetwork, Network
 
 MANIFEST = "model.json"
+# The most that one file holds, so that saving and loading need little memory beyond the table.
+_FILE_BYTES = 2**28
 
 
-def save_model(network: ClickNetwork, reading: dict[str, Any], folder: Location) -> None:
+def save_model(network: Network, about: dict[str, Any], folder: Location) -> None:
     """Each rank writes its own shards. The manifest comes last, so a folder that has one is whole."""
-    shards = []
+    world, written = network.world, []
+    world.from_leader(folder.delete)
     for shard in network.tables.shards:
-        file = f"tables/{shard.table}@{shard.first_row}.safetensors"
-        (folder / file).write_bytes(safetensors.torch.save({"weight": shard.weights.cpu().clone()}))
-        shards.append({"table": shard.table, "first_row": shard.first_row, "rows": len(shard.weights), "file": file})
-    shards = [shard for of_rank in network.world.gather(shards) for shard in of_rank]
+        rows = _FILE_BYTES // (4 * shard.weights.shape[1])
+        for start in range(0, len(shard.weights) * (world.leads or not shard.replicated), rows):
+            block, corner = shard.weights[start : start + rows], (shard.first_row + start, shard.first_column)
+            entry = {"table": shard.table, "first_row": corner[0], "first_column": corner[1], "rows": len(block)}
+            file = f"tables/{shard.table}@{corner[0]}-{corner[1]}.safetensors"
+            written.append(entry | {"file": file, "sha256": _write({"weight": block}, folder / file)})
+    shards = sorted((entry for of_rank in world.gather(written) for entry in of_rank), key=lambda entry: entry["file"])
 
     def finish() -> None:
         network.schema.save(folder / "schema.yaml")
-        (folder / "dense.safetensors").write_bytes(safetensors.torch.save(network.model.state_dict()))
-        manifest = {"model": network.settings, "base_logit": network.base_logit, "reading": reading, "shards": shards}
-        save_document(folder / MANIFEST, manifest)
+        dense = _write(network.model.state_dict(), folder / "dense.safetensors")
+        manifest = {"model": network.settings, **about, "dense_sha256": dense, "shards": shards}
+        save_document(folder / MANIFEST, {"id": digest(manifest, network.schema.fingerprint)} | manifest)
 
-    network.world.from_leader(finish)
+    world.from_leader(finish)
 
 
-def load_model(folder: Location, world: World) -> tuple[ClickNetwork, dict[str, Any]]:
-    """The network, sharded for this world, and the settings that its raw rows are read with."""
+@dataclass(frozen=True)
+class StoredModel:
+    folder: Location
+    manifest: dict[str, Any]
+    schema: Schema
+
+    @classmethod
+    def open(cls, folder: Location, command: str) -> "StoredModel":
+        """`command` is the one that trains the wanted kind of model."""
+        manifest = _manifest(folder)
+        if manifest.get("command", "train") != command:
+            use = "recommend" if command == "train" else "predict"
+            raise FieldcutError(f"{folder} holds another kind of model. Use it with `fieldcut {use}`.")
+        return cls(folder, manifest, Schema.load(folder / "schema.yaml"))
+
+    def dense(self) -> dict[str, torch.Tensor]:
+        return self._read("dense.safetensors", self.manifest["dense_sha256"])
+
+    def blocks(self, table: str, first_row: int = 0, stop_row: float = float("inf")) -> Iterator[Shard]:
+        """The stored parts of a table that reach into the given rows."""
+        for entry in self.manifest["shards"]:
+            if entry["table"] == table and first_row - entry["rows"] < entry["first_row"] < stop_row:
+                weights = self._read(entry["file"], entry["sha256"])["weight"]
+                yield Shard(table, entry["first_row"], entry["first_column"], weights)
+
+    def fill(self, network: Network) -> None:
+        network.model.load_state_dict(self.dense())
+        for shard in network.tables.shards:
+            for block in self.blocks(shard.table, shard.first_row, shard.first_row + len(shard.weights)):
+                _overlap(shard, block).copy_(_overlap(block, shard))
+
+    def _read(self, file: str, sha256: str) -> dict[str, torch.Tensor]:
+        try:
+            data = (self.folder / file).read_bytes()
+            if hashlib.sha256(data).hexdigest() != sha256:
+                raise SafetensorError("it is not the file that was saved")
+            return safetensors.torch.load(data)
+        except (SafetensorError, FileNotFoundError) as error:
+            raise FieldcutError(
+                f"Cannot read {self.folder / file}: {error}. Copy the model folder again, whole."
+            ) from None
+
+
+def model_id(folder: Location) -> str:
+    """It changes with any weight or encoder."""
+    return _manifest(folder)["id"]
+
+
+def load_click_model(folder: Location, world: World, allow: str | None = None) -> tuple[ClickNetwork, StoredModel]:
+    """The network, placed for this world. A user's own model class is imported only if `allow` names it."""
+    stored = StoredModel.open(folder, "train")
+    settings = stored.manifest["model"]
+    if settings["name"] == OWN_MODEL:
+        if allow != settings["target"]:
+            raise FieldcutError(
+                f"{folder} needs the class {settings['target']}, whose code would run. "
+                f"If you trust it, add allow_model={settings['target']}"
+            )
+    elif settings["name"] not in MODELS:
+        raise FieldcutError(f"{folder} holds a '{settings['name']}' model, unknown here. Upgrade fieldcut.")
+    network = ClickNetwork(stored.schema, settings, stored.manifest["base_logit"], world)
+    stored.fill(network)
+    return network, stored
+
+
+def _manifest(folder: Location) -> dict[str, Any]:
     if not (folder / MANIFEST).exists():
         raise FieldcutError(f"{folder} holds no model. Give the model/ folder of a finished run.")
-    manifest = load_document(folder / MANIFEST)
-    if manifest["model"]["name"] not in MODELS:
-        raise FieldcutError(f"{folder} holds a '{manifest['model']['name']}' model, unknown here. Upgrade fieldcut.")
-    network = ClickNetwork(Schema.load(folder / "schema.yaml"), manifest["model"], manifest["base_logit"], world)
-    network.model.load_state_dict(_read_tensors(folder / "dense.safetensors"))
-    stored: dict[str, list[dict[str, Any]]] = {}
-    for entry in manifest["shards"]:
-        stored.setdefault(entry["table"], []).append(entry)
-    for shard in network.tables.shards:
-        for entry in stored[shard.table]:
-            start = max(shard.first_row, entry["first_row"])
-            rows = min(shard.first_row + len(shard.weights), entry["first_row"] + entry["rows"]) - start
-            if rows > 0:
-                saved = _read_tensors(folder / entry["file"])["weight"].narrow(0, start - entry["first_row"], rows)
-                shard.weights.narrow(0, start - shard.first_row, rows).copy_(saved)
-    return network, manifest["reading"]
+    return load_document(folder / MANIFEST)
 
 
-def _read_tensors(location: Location) -> dict[str, Any]:
-    try:
-        return safetensors.torch.load(location.read_bytes())
-    except (SafetensorError, FileNotFoundError) as error:
-        raise FieldcutError(f"Cannot read {location}: {error}. Copy the model folder again, whole.") from None
+def _write(tensors: dict[str, torch.Tensor], location: Location) -> str:
+    data = safetensors.torch.save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
+    location.write_bytes(data)
+    return hashlib.sha256(data).hexdigest()
+
+
+def _overlap(shard: Shard, other: Shard) -> torch.Tensor:
+    """The part of `shard` that `other` covers too."""
+    row, column = other.first_row - shard.first_row, other.first_column - shard.first_column
+    rows, columns = other.weights.shape
+    return shard.weights[max(row, 0) : max(row + rows, 0), max(column, 0) : max(column + columns, 0)]

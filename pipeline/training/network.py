@@ -1,51 +1,85 @@
-"""Sharded tables and a click model, joined."""
+"""Tables and a model, joined."""
 
 import dataclasses
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from fieldcut.models.registry import MODELS
-from fieldcut.pipeline.data.schema import Schema
+from fieldcut.models.registry import model_class
+from fieldcut.pipeline.data.schema import Schema, Table
 from fieldcut.pipeline.data.vocabulary import FIRST_ID
-from fieldcut.pipeline.runtime.sharding import Shard, ShardedTables
+from fieldcut.pipeline.runtime.sharding import Shard, Tables, TableTraining
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.selection.sizes import padded_width
 
-_INITIAL_DEVIATION = 0.12
+_CLICK_DEVIATION = 0.12
 _SEEDED_ROWS = 2**16
 
 
-class ClickNetwork:
-    """`base_logit` is added to the model's output, so that an untrained model predicts the click rate."""
+class Network:
+    """`build` makes the model from the tables. Embeddings start with standard `deviation`."""
 
     def __init__(
         self,
         schema: Schema,
-        model: Mapping[str, Any],
+        settings: Mapping[str, Any],
+        build: Callable[[Tables], nn.Module],
+        deviation: float,
+        world: World,
+        seed: int,
+        training: TableTraining | None,
+    ) -> None:
+        self.schema, self.settings, self.world = schema, dict(settings), world
+        self.tables = Tables(schema.configs(), schema.weighted, world, training or TableTraining())
+        by_name = {table.name: table for table in schema.tables}
+        for shard in self.tables.shards if training else ():
+            if table := by_name.get(shard.table):
+                _initialise(shard, table, schema.fields[table.feature_names[0]].kind, deviation, seed)
+            else:
+                shard.weights.zero_()  # A wide table.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.model: Any = build(self.tables).to(world.device)
+
+    def set_training(self, training: bool) -> None:
+        if self.model.training != training:
+            self.model.train(training)
+
+    def weights(self) -> list[torch.Tensor]:
+        """Every float tensor that this rank holds of the network."""
+        dense = [tensor for tensor in self.model.state_dict().values() if tensor.is_floating_point()]
+        return [*(shard.weights for shard in self.tables.shards), *dense]
+
+
+class ClickNetwork(Network):
+    """`base_logit` is added to the model's output, so that an untrained model predicts the click rate.
+
+    Without `training` the tables are left for stored weights to fill.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        settings: Mapping[str, Any],
         base_logit: float,
         world: World,
         seed: int = 0,
-        table_learning_rate: float = 0.0,
-        table_eps: float = 1.0,
+        training: TableTraining | None = None,
     ) -> None:
-        schema = schema_for(schema, model["name"])
-        self.schema, self.settings, self.base_logit, self.world = schema, dict(model), base_logit, world
-        self.tables = ShardedTables(schema.configs(), schema.weighted, world, table_learning_rate, table_eps)
-        for shard in self.tables.shards:
-            _initialise(shard, schema, seed)
-        torch.manual_seed(seed)
-        options = {key: value for key, value in model.items() if key != "name"}
-        self.model = MODELS[model["name"]](self.tables.configs, **options).to(world.device)
-        # Ranks start from the same dense weights, but must not draw the same dropout masks.
-        torch.manual_seed(seed * 4099 + world.rank)
+        def build(tables: Tables) -> nn.Module:
+            kind, options = model_class(settings)
+            return kind(tables.configs, **options)
+
+        super().__init__(schema_for(schema, settings), settings, build, _CLICK_DEVIATION, world, seed, training)
+        self.base_logit = base_logit
 
     def head(self, pooled: KeyedTensor, training: bool = False, bf16: bool = False) -> torch.Tensor:
-        if self.model.training != training:
-            self.model.train(training)
+        self.set_training(training)
         if bf16:
             pooled = KeyedTensor(pooled.keys(), pooled.length_per_key(), pooled.values().bfloat16())
         with torch.autocast(self.world.device.type, torch.bfloat16, enabled=bf16):
@@ -56,33 +90,24 @@ class ClickNetwork:
         """Click probabilities, always in full precision so that every machine gives the same."""
         return self.head(self.tables(features, rows)).double().sigmoid()
 
-    def weights(self) -> list[torch.Tensor]:
-        """Every float tensor that this rank holds of the network."""
-        dense = [tensor for tensor in self.model.state_dict().values() if tensor.is_floating_point()]
-        return [*(shard.weights for shard in self.tables.shards), *dense]
 
-
-def schema_for(schema: Schema, model: str) -> Schema:
+def schema_for(schema: Schema, model: Mapping[str, Any]) -> Schema:
     """The schema with wide tables if the model has them."""
-    return dataclasses.replace(schema, wide=MODELS[model].wide)
+    return dataclasses.replace(schema, wide=getattr(model_class(model)[0], "wide", False))
 
 
-def _initialise(shard: Shard, schema: Schema, seed: int) -> None:
+def _initialise(shard: Shard, table: Table, kind: str, deviation: float, seed: int) -> None:
     """Values depend on the seed, the table's name and the row, and not on how the table is sharded."""
-    table = next((table for table in schema.tables if table.name == shard.table), None)
-    if table is None:
-        shard.weights.zero_()  # A wide table.
-        return
-    kind, (rows, width) = schema.fields[table.feature_names[0]].kind, shard.weights.shape
-    first, stop = shard.first_row, shard.first_row + rows
+    first, stop, width = shard.first_row, shard.first_row + len(shard.weights), padded_width(table.embedding_dim)
     for start in range(first - first % _SEEDED_ROWS, stop, _SEEDED_ROWS):
         random = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{table.name}/{start}".encode()))
         size = min(_SEEDED_ROWS, table.num_embeddings - start)
-        block = torch.randn(size, width, generator=random) * (1.0 if kind == "vector" else _INITIAL_DEVIATION)
+        block = torch.randn(size, width, generator=random) * (1.0 if kind == "vector" else deviation)
         if kind == "numeric":
             block[1:] = _smooth_curve(size - 1, width, random)
         elif table.ids in ("vocabulary", "hash") and start == 0:
             block[:FIRST_ID] = 0  # Training may never see a null or an unseen value.
+        block = block.narrow(1, shard.first_column, shard.weights.shape[1])
         shard.weights[max(start - first, 0) : start + size - first] = block[max(first - start, 0) : stop - start]
 
 

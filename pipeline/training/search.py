@@ -11,7 +11,9 @@ from fieldcut.configs.jobs import SearchJob
 from fieldcut.pipeline.data.schema import Schema
 from fieldcut.pipeline.report.console import progress, say
 from fieldcut.pipeline.training.holdout import Holdout
-from fieldcut.pipeline.training.learner import Learner
+from fieldcut.pipeline.storage import digest
+from fieldcut.pipeline.training.checkpoints import Checkpoints
+from fieldcut.pipeline.training.click_learner import ClickLearner
 from fieldcut.pipeline.training.trials import Trials
 from fieldcut.selection.budget import Budget
 from fieldcut.selection.costs import Costs
@@ -31,14 +33,14 @@ def search_fields(trials: Trials, schema: Schema, costs: Costs, budget: Budget, 
     training = trials.get(schema, job.seed, "the search model" if settings.model else "the full model").record[
         "training"
     ]
-    learner, started = trials.learner(schema, job.seed), time.perf_counter()
+    learner = trials.learner(schema, job.seed)
     steps = max(_MIN_STEPS, training["steps"])
     if settings.epochs:
         steps = max(1, round(settings.epochs * learner.steps_per_epoch))
     device = learner.network.world.device
     selector = SELECTORS[settings.name](costs, budget, steps, job.seed, device, **settings.options())
-    search = run_search(learner, trials.valid, selector)
-    seconds = time.perf_counter() - started
+    checkpoints = trials.store.checkpoints(f"search-{digest(settings, job.seed, list(selector.rates))}")
+    search, seconds = run_search(learner, trials.valid, selector, checkpoints)
     say(f"Searched with {settings.name}: {steps:,} steps, {seconds:.1f} s")
     about = {"selector": settings.name, "seconds": seconds, "training_seconds": training["seconds"]}
     return about | dataclasses.asdict(search)
@@ -49,7 +51,7 @@ def search_rows(valid: Holdout) -> int:
     return min(-(-len(valid) // 2), _MAX_ROWS)
 
 
-def make_probes(learner: Learner, valid: Holdout) -> list[Probe]:
+def make_probes(learner: ClickLearner, valid: Holdout) -> list[Probe]:
     network = learner.network
     return [
         Probe(
@@ -64,13 +66,23 @@ def make_probes(learner: Learner, valid: Holdout) -> list[Probe]:
     ]
 
 
-def run_search(learner: Learner, valid: Holdout, selector: Selector) -> Search:
-    probes, average = make_probes(learner, valid), learner.weight_average()
-    with progress("Searching", selector.steps) as advance:
+def run_search(learner: ClickLearner, valid: Holdout, selector: Selector, checkpoints: Checkpoints) -> tuple[Search, float]:
+    """The search, and the seconds that it took."""
+    started, average = time.perf_counter(), learner.weight_average()
+    if stored := checkpoints.restore(learner, average, []):
+        selector.load_state_dict(stored["selector"])
+        started -= stored["seconds"]
+    probes = make_probes(learner, valid)
+
+    def state() -> dict[str, Any]:
+        return {"selector": selector.state_dict(), "seconds": time.perf_counter() - started}
+
+    with progress("Searching", selector.steps - learner.step) as advance, checkpoints.guarding():
         for step, _ in learner.steps(selector.steps, selector):
             average.after_step(step)
             with average.applied(step) if selector.wants_averaged_weights else nullcontext():
                 selector.after_step(probes)
             advance()
-        with average.applied(selector.steps):
-            return selector.finish(probes)
+            checkpoints.after_step(learner, average, [], state)
+    with average.applied(selector.steps):
+        return selector.finish(probes), time.perf_counter() - started

@@ -1,5 +1,7 @@
 """Every model with every selector, on sharded tables."""
 
+import functools
+
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
@@ -9,8 +11,10 @@ from fieldcut.configs.compose import compose_job, named_settings
 from fieldcut.models.registry import MODELS
 from fieldcut.pipeline.budgeting import plan_budget
 from fieldcut.pipeline.data.demo import USELESS, demo_rows
+from fieldcut.pipeline.storage import Location
+from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.pipeline.training.holdout import Holdout
-from fieldcut.pipeline.training.learner import Learner
+from fieldcut.pipeline.training.click_learner import ClickLearner
 from fieldcut.pipeline.training.search import run_search
 from fieldcut.selection.registry import SELECTORS
 from fieldcut.selection.tables import load_tables
@@ -39,20 +43,24 @@ def test_a_model_is_searched_pruned_saved_and_used(model, run, clicks, tmp_path)
 def test_every_selector_orders_every_field_of_a_model(model, prepared, tmp_path, world):
     dataset = prepared(write(tmp_path / "rows.parquet", demo_rows(600).select(["label", "ad", "price", "device"])))
     job = compose_job("select", [f"model={model}", "budget.fields=1"])
-    schema, costs, budget = plan_budget(dataset, job.budget, model)
-    learner, valid = Learner(dataset, schema, job, 0, world), Holdout(dataset, "valid", world)
+    schema, costs, budget = plan_budget(dataset, job.budget, job.model)
+    learner, valid = ClickLearner(dataset, schema, job, 0, world), Holdout(dataset, "valid", world)
     for name, selector in SELECTORS.items():
-        search = run_search(learner, valid, selector(costs, budget, 3, 0, world.device, **options_of(name)))
+        learner.step, chosen = 0, selector(costs, budget, 3, 0, world.device, **options_of(name))
+        search, _ = run_search(learner, valid, chosen, Checkpoints(Location.of(tmp_path / "none"), 600, world))
         assert sorted(step.move.fields for step in search.steps) == [("ad",), ("device",), ("price",)], name
 
 
-def options_of(name, known={}):  # noqa: B006
-    return known.get(name) or known.setdefault(name, named_settings("selection", name).options())
+@functools.cache
+def options_of(name):
+    return named_settings("selection", name).options()
 
 
-@pytest.mark.parametrize(
-    "selector", sorted(SELECTORS.keys() - {"random", "cheapest", "pca", "al1", "al2", "al3", "idarts"})
-)
+# The controls and PCA are blind to the label's signal, and a model can undo the scale of a noiseless gate.
+UNRELIABLE = {"random", "cheapest", "pca", "al2", "al3", "idarts"}
+
+
+@pytest.mark.parametrize("selector", sorted(SELECTORS.keys() - UNRELIABLE - {"al1"}))
 def test_a_selector_keeps_signal_before_noise(selector, run, clicks, tmp_path):
     keys = [f"selection={selector}", "budget.fields=4", "verdict.seeds=0", "selection.epochs=4", "data.min_count=20"]
     kept = run("select", f"data.path={clicks}", *QUICK, *keys, out=tmp_path)["kept"]

@@ -13,7 +13,7 @@ from fieldcut.pipeline.data.batches import Loader, jagged
 from fieldcut.pipeline.data.demo import demo_rows
 from fieldcut.pipeline.data.encode import Bags
 from fieldcut.pipeline.training.holdout import Holdout
-from fieldcut.pipeline.training.learner import Learner
+from fieldcut.pipeline.training.click_learner import ClickLearner
 from fieldcut.pipeline.training.loop import train_steps
 from fieldcut.pipeline.training.search import make_probes
 from fieldcut.selection.registry import SELECTORS
@@ -23,24 +23,26 @@ from tests.helpers import QUICK, cycle, labelled, scores_in, splits_of, write
 @pytest.fixture
 def learner_for(world):
     def learner_for(dataset, *overrides):
-        return Learner(dataset, dataset.schema, compose_job("train", overrides), 0, world)
+        return ClickLearner(dataset, dataset.schema, compose_job("train", overrides), 0, world)
 
     return learner_for
 
 
 def whole_state(learner):
     network = learner.network
-    tensors = [shard.weights for shard in network.tables.shards] + network.tables.optimiser_state()
+    tensors = [shard.weights for shard in network.tables.shards]
+    tensors += [shard.tensor for state in network.tables.optimiser_state().values() for shard in state.local_shards()]
     tensors += [*network.model.state_dict().values(), *(parameter.grad for parameter in network.model.parameters())]
     return [
-        tensor.clone() for tensor in tensors + [t for state in learner.optimiser.state.values() for t in state.values()]
+        tensor.clone() for tensor in tensors + [t for state in learner.optimisers[0].state.values() for t in state.values()]
     ]
 
 
 @pytest.mark.parametrize("name", ["autofield", "elimination"])
 def test_a_controller_step_leaves_the_model_bit_for_bit(name, prepared, clicks, learner_for, world):
     dataset = prepared(clicks)
-    _, costs, budget = plan_budget(dataset, compose_job("select", ["budget.memory=20%"]).budget, "mlp")
+    job = compose_job("select", ["budget.memory=20%"])
+    _, costs, budget = plan_budget(dataset, job.budget, job.model)
     learner = learner_for(dataset, "model.batch_norm=true")
     selector = SELECTORS[name](costs, budget, 12, 0, world.device)
     probes, untouched = make_probes(learner, Holdout(dataset, "valid", world)), selector.keep_probabilities()
@@ -79,7 +81,7 @@ def test_a_non_finite_loss_names_its_step():
     weight = torch.nn.Parameter(torch.ones(()))
     factors = [1.0] * 20 + [math.inf] * 40
     with pytest.raises(FieldcutError, match="not finite at step 21"):
-        list(train_steps(factors, lambda factor: weight * factor, [weight], torch.optim.SGD([weight], 0.1)))
+        list(train_steps(factors, lambda factor: weight * factor, [weight], [torch.optim.SGD([weight], 0.1)]))
 
 
 def test_a_diverging_run_writes_no_result(run, clicks, tmp_path):

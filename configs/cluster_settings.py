@@ -1,0 +1,40 @@
+"""Where tables are placed, and what a scheduler is asked for."""
+
+from dataclasses import dataclass, field
+
+from fieldcut.configs.checks import parse_bytes, require, require_positive
+
+SHARDING_TYPES = ("table_wise", "row_wise", "column_wise", "data_parallel")
+
+
+@dataclass
+class ShardingSettings:
+    """Each list names tables, or a field of each, or holds `*` for the rest. The planner places the others."""
+
+    table_wise: list[str] = field(default_factory=list)
+    row_wise: list[str] = field(default_factory=list)
+    column_wise: list[str] = field(default_factory=list)
+    data_parallel: list[str] = field(default_factory=list)
+    offload: list[str] = field(default_factory=list)
+
+
+@dataclass
+class ResourceSettings:
+    """One machine of a job on a cluster."""
+
+    gpus: int = 0
+    cpus: int = 8
+    memory: str = "32GiB"
+    gpu_memory: str | None = None
+    image: str | None = None
+    retries: int = 3
+    port: int = 29500
+
+    def __post_init__(self) -> None:
+        require_positive("resources.", self, "cpus", "port")
+        for key in ("gpus", "retries"):
+            require(getattr(self, key) >= 0, f"resources.{key}", getattr(self, key), "0 or more")
+        for key in ("memory", "gpu_memory"):
+            if size := getattr(self, key):
+                require("%" not in size, f"resources.{key}", size, "a size such as 80GiB")
+                parse_bytes(f"resources.{key}", size, whole=0)

@@ -1,0 +1,118 @@
+"""Save a training or a search as it goes, so that the same command goes on from there on any number of ranks."""
+
+import io
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from fieldcut import FieldcutError
+from fieldcut.pipeline.report.console import say
+from fieldcut.pipeline.runtime import stopping
+from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.storage import Location, load_document, save_document
+from fieldcut.pipeline.training.averaging import WeightAverage, swapped
+from fieldcut.pipeline.training.learner import Learner
+
+_MARKER = "checkpoint.json"
+# Ranks must agree on when to save, and asking takes an exchange.
+_ASK_EVERY = 4
+
+
+class Checkpoints:
+    """One stage's checkpoints in `folder`, `seconds` apart. Each is whole once it has its marker."""
+
+    def __init__(self, folder: Location, seconds: float, world: World) -> None:
+        self._folder, self._seconds, self._world = folder, seconds, world
+        self._last = time.monotonic()
+
+    def guarding(self) -> AbstractContextManager[None]:
+        """Within the block, SIGTERM waits for the next `after_step`."""
+        return stopping.deferred()
+
+    def after_step(
+        self, learner: Learner, average: WeightAverage, best: Sequence[torch.Tensor], progress: Callable[[], Any]
+    ) -> None:
+        if learner.step % _ASK_EVERY:
+            return
+        due = time.monotonic() - self._last >= self._seconds
+        due, stop = map(any, zip(*self._world.gather((due, stopping.requested())), strict=True))
+        if due or stop:
+            self._save(learner, average, best, progress())
+            self._last = time.monotonic()
+        if stop:
+            raise stopping.Stopped
+
+    def restore(self, learner: Learner, average: WeightAverage, best: Sequence[torch.Tensor]) -> Any:
+        """Fills all three from the newest whole checkpoint and returns its progress; or None, if there is none."""
+        if (name := self._world.from_leader(self._newest)) is None:
+            return None
+        from fieldcut.pipeline.training.checkpoint_files import load_state
+
+        for part, copies in (("average", average.tensors), ("best", best)):
+            if copies:
+                with swapped(learner.network.weights(), copies):
+                    load_state(_weights(learner), self._folder / name / part, self._world)
+        state = _weights(learner) | _fused_state(learner) | {"rest": b""}
+        load_state(state, self._folder / name / "live", self._world)
+        rest = torch.load(io.BytesIO(state["rest"]), self._world.device, weights_only=False)
+        learner.load_state_dict(rest["learner"])
+        average.seen = rest["averaged"]
+        say(f"Resumed at step {learner.step:,}")
+        return rest["progress"]
+
+    def clear(self) -> None:
+        self._world.from_leader(self._folder.delete)
+
+    def _save(self, learner: Learner, average: WeightAverage, best: Sequence[torch.Tensor], progress: Any) -> None:
+        # A short job never pays for importing this.
+        from fieldcut.pipeline.training.checkpoint_files import save_state
+
+        place, rest = self._folder / f"step-{learner.step:012}", io.BytesIO()
+        self._world.from_leader(place.delete)
+        torch.save({"learner": learner.state_dict(), "averaged": average.seen, "progress": progress}, rest)
+        save_state(_weights(learner) | _fused_state(learner) | {"rest": rest.getvalue()}, place / "live", self._world)
+        # The copies pass through the network's own tensors, which know how they are sharded.
+        for part, copies in (("average", average.tensors), ("best", best)):
+            if copies:
+                with swapped(learner.network.weights(), copies):
+                    save_state(_weights(learner), place / part, self._world)
+
+        def seal() -> None:
+            save_document(place / _MARKER, {"sizes": _sizes(place)})
+            for name in self._names() - {place.name}:
+                (self._folder / name).delete()
+
+        self._world.from_leader(seal)
+
+    def _names(self) -> set[str]:
+        return {info.path.removeprefix(f"{self._folder.path}/").partition("/")[0] for info in self._folder.files()}
+
+    def _newest(self) -> str | None:
+        for name in sorted(self._names(), reverse=True):
+            place = self._folder / name
+            if not (place / _MARKER).exists():
+                continue
+            try:
+                if load_document(place / _MARKER)["sizes"] == _sizes(place):
+                    return name
+            except FieldcutError as error:
+                if "Upgrade fieldcut" in str(error):
+                    raise
+            say(f"The checkpoint {place} is damaged, so this stage goes back to before it.", "yellow")
+        return None
+
+
+def _weights(learner: Learner) -> dict[str, Any]:
+    tables, dense = learner.network.tables.state(), learner.network.model.state_dict()
+    return {f"table/{name}": table for name, table in tables.items()} | {f"dense/{k}": v for k, v in dense.items()}
+
+
+def _fused_state(learner: Learner) -> dict[str, Any]:
+    return {f"adagrad/{name}": state for name, state in learner.network.tables.optimiser_state().items()}
+
+
+def _sizes(place: Location) -> dict[str, int]:
+    return {info.path.removeprefix(f"{place.path}/"): info.size for info in place.files() if info.base_name != _MARKER}

@@ -1,0 +1,77 @@
+"""Whole trainings, each remembered in the run folder so that none is done twice."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import safetensors.numpy
+
+from fieldcut.configs.jobs import Job
+from fieldcut.pipeline.data.values import Array
+from fieldcut.pipeline.run_folder import copy_folder
+from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.storage import Location, load_document, save_document
+from fieldcut.pipeline.training.checkpoints import Checkpoints
+from fieldcut.pipeline.training.curves import curves
+from fieldcut.pipeline.training.fitting import Validation, fit
+from fieldcut.pipeline.training.learner import Learner
+from fieldcut.pipeline.training.model_store import MANIFEST
+
+_RECORD, SCORES = "trial.json", "scores.safetensors"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`record` holds the validation and test metrics, and what the training took."""
+
+    folder: Location
+    record: dict[str, Any]
+
+    @cached_property
+    def scores(self) -> dict[str, Array]:
+        """Of a click model's `valid` and `test` rows."""
+        return safetensors.numpy.load((self.folder / SCORES).read_bytes())
+
+
+class TrialStore:
+    """`folders` are run folders to look in. New trials go to the first."""
+
+    def __init__(self, folders: Sequence[Location], job: Job, world: World) -> None:
+        self._folders, self._seconds, self._world = folders, job.checkpoint_seconds, world
+
+    def get(self, key: str, with_model: bool, train: Callable[[Location], dict[str, Any]]) -> Trial:
+        """`train` is given the trial's folder, and returns its record."""
+        places = [folder / f"trials/{key}" for folder in self._folders]
+        needed = [_RECORD, f"model/{MANIFEST}"] if with_model else [_RECORD]
+        done = self._world.from_leader(lambda: [all((place / name).exists() for name in needed) for place in places])
+        if not any(done):
+            record = train(places[0])
+            self._world.from_leader(lambda: save_document(places[0] / _RECORD, record))
+            self.checkpoints(key).clear()
+        place = places[done.index(True) if any(done) else 0]
+        return Trial(place, self._world.from_leader(lambda: load_document(place / _RECORD)))
+
+    def fit(self, learner: Learner, validate: Callable[[], Validation], title: str, place: Location) -> dict[str, Any]:
+        """What the training took."""
+        board = self._folders[0] / f"tensorboard/{title.replace(',', '').replace(' ', '-')}-{place.name[:6]}"
+        with curves(board if learner.settings.tensorboard and self._world.leads else None) as log:
+            fitted = fit(learner, validate, f"Training {title}", log, self.checkpoints(place.name))
+        return dataclasses.asdict(fitted) | {"batch_size": learner.batch_size, "bf16": learner.bf16}
+
+    def checkpoints(self, stage: str) -> Checkpoints:
+        return Checkpoints(self._folders[0] / f"checkpoints/{stage}", self._seconds, self._world)
+
+    def publish(self, trial: Trial) -> None:
+        """Make a trial's model the run's `model/`."""
+        self._world.from_leader(lambda: copy_folder(trial.folder / "model", self._folders[0] / "model", MANIFEST))
+
+    def tidy(self) -> None:
+        """Remove checkpoints and the trials' models. Scores and records stay, for runs that reuse this one."""
+        run = self._folders[0]
+        if self._world.leads:
+            (run / "checkpoints").delete()
+            for info in (run / "trials").files():
+                if info.base_name == MANIFEST:
+                    run.at(info.path).parent.delete()

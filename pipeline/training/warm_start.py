@@ -1,0 +1,1 @@
+def warm_start(*a): raise NotImplementedError
