@@ -26,7 +26,7 @@ WORK = Path(os.environ.get("FIELDCUT_BENCH", "runs/benchmarks"))
 
 console.quiet = True
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-WORLD = World.join(0, 1, "auto", Path(tempfile.mkdtemp()) / "rendezvous")
+WORLD = World.join(0, 1, "auto", Path(tempfile.mkdtemp(), "rendezvous").as_uri())
 
 
 def split_path(name, split):

@@ -25,8 +25,9 @@ class ResourceSettings:
     gpus: int = 0
     cpus: int = 8
     memory: str = "32GiB"
-    gpu_memory: str | None = None
+    gpu_memory: str = "80GiB"
     image: str | None = None
+    mounts: list[str] = field(default_factory=list)
     retries: int = 3
     port: int = 29500
 
@@ -35,6 +36,7 @@ class ResourceSettings:
         for key in ("gpus", "retries"):
             require(getattr(self, key) >= 0, f"resources.{key}", getattr(self, key), "0 or more")
         for key in ("memory", "gpu_memory"):
-            if size := getattr(self, key):
-                require("%" not in size, f"resources.{key}", size, "a size such as 80GiB")
-                parse_bytes(f"resources.{key}", size, whole=0)
+            size = getattr(self, key)
+            require(
+                parse_bytes(f"resources.{key}", size, whole=0) > 0, f"resources.{key}", size, "a size such as 80GiB"
+            )

@@ -18,9 +18,10 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from fieldcut import FieldcutError
 from fieldcut.configs.checks import suggest
 from fieldcut.configs.data_settings import DataSettings, FieldSettings
-from fieldcut.configs.jobs import JOBS, Job
+from fieldcut.configs.jobs import JOBS, SEQUENCE_STUDIES, Job, LogJob, ManasJob, SequenceStudyJob
 from fieldcut.configs.model_settings import MODEL_SETTINGS
 from fieldcut.configs.selection_settings import SELECTION_SETTINGS
+from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
 
 T = TypeVar("T")
 _FIELDS, _PRICES = "data.fields", "budget.prices"
@@ -32,14 +33,18 @@ def compose_job(command: str, overrides: Sequence[str], inherited: Mapping[str, 
     `inherited` settings, from an earlier run, stand between the defaults and the overrides.
     """
     pairs = [_split(override) for override in overrides]
-    groups = [group for entry in getattr(JOBS[command](), "defaults", ()) if entry != "_self_" for group in entry]
+    kind = command
+    if command == "study" and set(re.findall(r"\w+", dict(pairs).get("study", ""))).intersection(SEQUENCE_STUDIES):
+        kind = "sequence_study"
+    defaults = [entry for entry in getattr(JOBS[kind](), "defaults", ()) if entry != "_self_"]
+    groups = {group.removeprefix("sequence_"): group for entry in defaults for group in entry}
     chosen = {key: value for key, value in pairs if key in groups}
     inherited = {key: value for key, value in (inherited or {}).items() if key not in chosen}
     chosen |= {group: inherited[group]["name"] for group in ("model", "selection") if group in inherited}
     _register()
     try:
         with initialize_config_module("fieldcut.configs", version_base="1.3"):
-            config = compose(command, [f"{group}={name}" for group, name in chosen.items()])
+            config = compose(kind, [f"{groups[key]}={name}" for key, name in chosen.items()])
         OmegaConf.set_struct(config, False)
         config.merge_with(_literal(inherited))
         known = dict(_leaves(config))
@@ -50,7 +55,7 @@ def compose_job(command: str, overrides: Sequence[str], inherited: Mapping[str, 
     except MissingMandatoryValue as error:
         raise FieldcutError(f"fieldcut {command} needs {error.full_key}=...") from None
     except MissingConfigException as error:
-        group, _, name = str(error.missing_cfg_file).partition("/")
+        group, _, name = str(error.missing_cfg_file).removeprefix("sequence_").partition("/")
         raise FieldcutError(f"{group}={name} is not known. {suggest(name, error.options or [])}") from None
     except (HydraException, OmegaConfBaseException) as error:
         cause = error.__cause__ or error
@@ -62,6 +67,16 @@ def named_settings(group: str, words: str) -> Any:
     """One choice of `model` or `selection`, with any keys of its own: `autofield every=1`."""
     name, *keys = words.split() or [""]
     return getattr(compose_job("select", [f"{group}={name}", *(f"{group}.{key}" for key in keys)]), group)
+
+
+def with_model(study: SequenceStudyJob, words: str) -> ManasJob:
+    """The training of one of a study's models, given as its name and any keys: `sasrec model.blocks=2`."""
+    name, *keys = words.split() or [""]
+    own = typing.cast(ManasJob, compose_job("manas", [f"model={name}", *study.every_model, *keys]))
+    if stray := [key for key in [*study.every_model, *keys] if not key.startswith(("model.", "train."))]:
+        raise FieldcutError(f"'{stray[0]}' would apply to one model of the study. Give it on its own, for them all.")
+    shared = {key.name: getattr(study, key.name) for key in dataclasses.fields(LogJob)}
+    return ManasJob(**shared, model=own.model, train=own.train)
 
 
 def as_plain(settings: Any) -> dict[str, Any]:
@@ -81,6 +96,8 @@ def _register() -> None:
     for group, choices in (("model", MODEL_SETTINGS), ("selection", SELECTION_SETTINGS)):
         for settings in choices:
             store.store(settings.name, settings, group=group)
+    for name, model in SEQUENCE_MODEL_SETTINGS.items():
+        store.store(name, {"model": model, "train": model.recipe}, group="sequence_model", package="_global_")
 
 
 def _split(override: str) -> tuple[str, str]:
@@ -95,7 +112,7 @@ def _leaves(config: DictConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, hint in typing.get_type_hints(OmegaConf.get_type(config)).items():
         if dataclasses.is_dataclass(hint):
             yield from _leaves(config[name], f"{prefix}{name}.")
-        elif name not in ("defaults", "free_keys"):
+        elif name not in ("defaults", "free_keys", "recipe"):
             yield f"{prefix}{name}", hint
 
 

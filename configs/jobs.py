@@ -5,40 +5,36 @@ from typing import Any, ClassVar
 
 from omegaconf import MISSING
 
+from fieldcut import FieldcutError, require_extra
 from fieldcut.configs.checks import parse_bytes, require, require_choice, require_positive
 from fieldcut.configs.cluster_settings import ResourceSettings, ShardingSettings
 from fieldcut.configs.data_settings import DataSettings
 from fieldcut.configs.model_settings import ModelSettings
 from fieldcut.configs.selection_settings import SelectionSettings
+from fieldcut.configs.sequence_settings import LogSettings, SequenceModelSettings
+from fieldcut.configs.train_settings import SequenceTrainSettings, TrainSettings
 
 # Keys that say where and how a job runs, not what it computes.
-PLACEMENT_KEYS = ("out", "workers", "device", "nodes", "cache", "dry_run", "checkpoint_seconds", "resources")
+PLACEMENT_KEYS = (
+    "out",
+    "workers",
+    "device",
+    "nodes",
+    "node",
+    "leader",
+    "cache",
+    "dry_run",
+    "checkpoint_seconds",
+    "resources",
+    "allow_model",
+)
 # A scheduler sets this to its process id, to have the launcher stop when the scheduler is killed.
 PARENT_VARIABLE = "FIELDCUT_PARENT_PID"
+# And this to its name for the job, which names the run folder if `out` does not.
+JOB_VARIABLE = "FIELDCUT_JOB"
 CLICK_STUDIES = ("selectors", "transfer", "ablations", "sweep", "subsets", "curves")
-
-
-@dataclass
-class TrainSettings:
-    epochs: int = 20
-    patience: int = 3
-    batch_size: int | None = None
-    learning_rate: float = 0.002
-    weight_decay: float = 0.2
-    table_learning_rate: float = 0.8
-    table_damping: float = 0.8
-    rare_id_dropout: float = 4.0
-    averaging: float = 0.25
-    validation_rows: int = 200_000
-    precision: str = "auto"
-    tensorboard: bool = True
-
-    def __post_init__(self) -> None:
-        require_positive("train.", self, "epochs", "patience", "batch_size", "validation_rows")
-        require_positive("train.", self, "learning_rate", "table_learning_rate", "table_damping")
-        for key in ("weight_decay", "rare_id_dropout", "averaging"):
-            require(getattr(self, key) >= 0, f"train.{key}", getattr(self, key), "0 or more")
-        require_choice("train.precision", self.precision, ("auto", "fp32", "bf16"))
+EXPORT_FORMATS = ("int8", "onnx", "columns", "json")
+SEQUENCE_STUDIES = ("overall", "sampling", "convergence", "history", "latency")
 
 
 @dataclass
@@ -92,13 +88,22 @@ class Job:
     workers: int | None = None
     device: str = "auto"
     nodes: int = 1
+    node: int = 0
+    leader: str = "localhost"
     cache: str | None = None
     checkpoint_seconds: float = 600.0
+    allow_model: str | None = None
     resources: ResourceSettings = field(default_factory=ResourceSettings)
 
     def __post_init__(self) -> None:
         require_positive("", self, "workers", "nodes", "checkpoint_seconds")
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
+        require(0 <= self.node < self.nodes, "node", self.node, "from 0 to nodes - 1")
+
+    @property
+    def plans_elsewhere(self) -> bool:
+        """Whether this is a dry run for a cluster that is not at hand."""
+        return getattr(self, "dry_run", False) and (self.nodes > 1 or self.resources.gpus > 0)
 
 
 @dataclass
@@ -110,14 +115,12 @@ class PrepareJob(Job):
 
 
 @dataclass
-class TrainJob(PrepareJob):
+class ClickJob(PrepareJob):
     defaults: list[Any] = field(default_factory=lambda: ["_self_", {"data": "any"}, {"model": "mlp"}])
     model: ModelSettings = MISSING
     train: TrainSettings = field(default_factory=TrainSettings)
     sharding: ShardingSettings = field(default_factory=ShardingSettings)
     seed: int = 0
-    warm_start: str | None = None
-    dry_run: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -125,7 +128,13 @@ class TrainJob(PrepareJob):
 
 
 @dataclass
-class SearchJob(TrainJob):
+class TrainJob(ClickJob):
+    warm_start: str | None = None
+    dry_run: bool = False
+
+
+@dataclass
+class SearchJob(ClickJob):
     defaults: list[Any] = field(
         default_factory=lambda: ["_self_", {"data": "any"}, {"model": "mlp"}, {"selection": "elimination"}]
     )
@@ -137,6 +146,7 @@ class SearchJob(TrainJob):
 class SelectJob(SearchJob):
     verdict: VerdictSettings = field(default_factory=VerdictSettings)
     from_run: str | None = None
+    dry_run: bool = False
 
 
 @dataclass
@@ -160,7 +170,7 @@ class StudyJob(SearchJob):
         require_positive("", self, "seeds")
         require(all(count > 0 for count in self.counts), "counts", self.counts, "a list of numbers above 0")
         for name in self.study:
-            require_choice("study", name, CLICK_STUDIES)
+            require_choice("study", name, CLICK_STUDIES + SEQUENCE_STUDIES)
         for memory in self.memories:
             parse_bytes("memories", memory, whole=1)
         for key in ("memory", "lookups", "price"):
@@ -169,11 +179,86 @@ class StudyJob(SearchJob):
 
 
 @dataclass
-class PredictJob(Job):
+class LogJob(Job):
+    data: LogSettings = field(default_factory=LogSettings)
+    sharding: ShardingSettings = field(default_factory=ShardingSettings)
+    seed: int = 0
+    out: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 4294967295")
+
+
+@dataclass
+class ManasJob(LogJob):
+    defaults: list[Any] = field(default_factory=lambda: ["_self_", {"sequence_model": "manas"}])
+    model: SequenceModelSettings = MISSING
+    train: SequenceTrainSettings = field(default_factory=SequenceTrainSettings)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if getattr(self.model, "child", None) == "paper":
+            require(self.train.loss == "pairwise", "train.loss", self.train.loss, "pairwise with model.child=paper")
+
+
+@dataclass
+class SequenceStudyJob(LogJob):
+    free_keys: ClassVar[tuple[str, ...]] = (*PLACEMENT_KEYS, "study", "seeds", "models", "lengths", "every_model")
+
+    study: list[str] = field(default_factory=lambda: ["overall"])
+    seeds: int = 1
+    models: list[str] = field(default_factory=list)
+    every_model: list[str] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=lambda: [2, 4, 6, 8, 10])
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive("", self, "seeds")
+        require(min(self.lengths, default=0) > 0, "lengths", self.lengths, "a list of numbers above 0")
+        for name in self.study:
+            require_choice("study", name, SEQUENCE_STUDIES)
+
+
+@dataclass
+class ScoringJob(Job):
     model_dir: str = MISSING
     input: str = MISSING
     output: str = MISSING
+    sharded: bool | None = None
+
+
+@dataclass
+class PredictJob(ScoringJob):
     keep: list[str] = field(default_factory=list)
+
+
+@dataclass
+class RecommendJob(ScoringJob):
+    k: int = 10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 < self.k <= 1000, "k", self.k, "from 1 to 1000")
+
+
+@dataclass
+class ExportJob(Job):
+    model_dir: str = MISSING
+    output: str = MISSING
+    input: str | None = None
+    formats: list[str] = field(default_factory=lambda: list(EXPORT_FORMATS))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.formats:
+            require_choice("formats", name, EXPORT_FORMATS)
+        if self.output != MISSING and self.output:
+            if "onnx" in self.formats:
+                require_extra("onnxscript", "onnx", "ONNX")
+                require_extra("onnxruntime", "onnx", "ONNX")
+            if not self.input and {"int8", "onnx"} & set(self.formats):
+                raise FieldcutError("int8 and ONNX are checked on real rows. Add input=, or formats=[columns,json].")
 
 
 @dataclass
@@ -193,5 +278,10 @@ JOBS: dict[str, type[Job]] = {
     "predict": PredictJob,
     "prepare": PrepareJob,
     "verify": VerifyJob,
+    "export": ExportJob,
+    "placement": Job,
     "study": StudyJob,
+    "manas": ManasJob,
+    "sequence_study": SequenceStudyJob,
+    "recommend": RecommendJob,
 }

@@ -47,10 +47,13 @@ def _run(command: str = "--help", *arguments: str) -> int:
 
 
 def _check_named_settings(job: Any) -> None:
-    from fieldcut.configs.compose import named_settings
+    from fieldcut.configs.compose import named_settings, with_model
 
     for words in getattr(job, "selectors", ()):
         named_settings("selection", words)
+    if hasattr(job, "every_model"):
+        for words in job.models or ["manas"]:
+            with_model(job, words)
     if hasattr(job, "selection"):
         for words in filter(None, [job.selection.model, *getattr(job, "models", ())]):
             named_settings("model", words)

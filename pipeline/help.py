@@ -1,9 +1,12 @@
 """What `--help` prints. Defaults are read from the settings themselves."""
 
 import functools
+import re
 import textwrap
 from dataclasses import dataclass, field
+from typing import Any
 
+_GROUPS = ("model", "selection")
 _DATA = {
     "data.path": "a file, folder, glob or URL, which is split for you",
     "data.train": "or three given splits, with data.valid and data.test",
@@ -17,6 +20,7 @@ _RUN = {
     "out": "the run folder; by default a new one in runs/",
 }
 _TRAINING = {
+    "model": "mlp, fm, deepfm, xdeepfm, ipnn, wide_deep, dcn, dcn_v2 or dlrm",
     "model.hidden": "the sizes of the hidden layers",
     "train.epochs": "the most epochs; training stops early on validation rows",
     "seed": "the first seed",
@@ -39,9 +43,10 @@ COMMANDS = {
             "budget.fields": "keep at most this many fields",
             "budget.memory": "keep at most this many embedding bytes, such as 2GiB or 25%",
             "budget.tolerance": "the AUC that a cut may lose",
+            "selection": "the selector; docs/method.md lists them",
             "verdict.seeds": "retrainings of each model; 0 stops at pruned.yaml",
             "from_run": "reuse the search of this run for another budget",
-            "dry_run": "only say how long the job will take",
+            "dry_run": "only show the sharding plan and how long the job will take",
         }
         | _TRAINING
         | _RUN,
@@ -52,13 +57,48 @@ COMMANDS = {
         _DATA | {"tables": "a pruned.yaml, or your own table config"} | _TRAINING | _RUN,
     ),
     "predict": Help(
-        "Score raw rows into a Parquet file.",
+        "Score raw rows into Parquet.",
         "model_dir=runs/first/model input=today.parquet output=scores.parquet",
         {
             "model_dir": "the model/ folder of a run",
             "input": "a file, folder, glob or URL",
-            "output": "the Parquet file to write",
+            "output": "a Parquet file, or a folder",
             "keep": "columns to copy beside the score",
+        },
+    ),
+    "manas": Help(
+        "Train and evaluate MANAS, or another next-item model. With no data, run on a generated log.",
+        "data.path=log.parquet data.user=user data.item=song data.order=played_at out=runs/songs",
+        {
+            "data.path": "an interaction log: a file, folder, glob or URL",
+            "data.user": "the column of user ids",
+            "data.item": "the column of item ids",
+            "data.order": "the column of times or positions; null for the order of the rows",
+            "data.protocol": "leave_one_out, authors or time",
+            "model": "manas, manas_paper, sasrec, gru4rec and others",
+            "model.history": "how many of the last items the model reads",
+            "train.epochs": _TRAINING["train.epochs"],
+        }
+        | _RUN,
+    ),
+    "recommend": Help(
+        "Write each user's best unseen items, with the expression behind them.",
+        "model_dir=runs/songs/model input=log.parquet output=top.parquet k=10",
+        {
+            "model_dir": "the model/ folder of a manas run",
+            "input": "a log with the columns that the model was trained on",
+            "output": "a Parquet file, or a folder",
+            "k": "items per user",
+        },
+    ),
+    "export": Help(
+        "Write a click model as int8 tables and as ONNX, and its pruned config as plain lists.",
+        "model_dir=runs/first/model input=test.parquet output=exported",
+        {
+            "model_dir": "the model/ folder of a run",
+            "input": "labelled rows to check int8 and ONNX on",
+            "output": "the folder to write",
+            "formats": "which of them to write",
         },
     ),
     "prepare": Help(
@@ -80,13 +120,14 @@ COMMANDS = {
         },
     ),
     "study": Help(
-        "Rerun the experiments of the AutoField paper on any data.",
+        "Rerun the experiments of the AutoField or the MANAS paper on any data.",
         "study=selectors,curves data.path=clicks.parquet out=runs/study",
         {
-            "study": "selectors, transfer, ablations, sweep, subsets or curves",
+            "study": "selectors, transfer, ablations, sweep, subsets or curves;\n"
+            "on a log: overall, sampling, convergence, history or latency",
             "seeds": "searches and trainings per figure",
             "selectors": "the selectors to compare; by default all",
-            "models": "the models to transfer to",
+            "models": "the models to transfer to, or to compare on a log",
             "budget.fields": "the fields to keep; by default half",
             "counts": "the field counts of a sweep or a curve",
             "memories": "the embedding bytes of a curve",
@@ -100,7 +141,7 @@ COMMANDS = {
 
 
 def overview() -> str:
-    lines = "\n".join(f"  {name:9}{entry.summary}" for name, entry in COMMANDS.items())
+    lines = "\n".join(f"  {name:11}{entry.summary}" for name, entry in COMMANDS.items())
     return (
         f"Usage: fieldcut COMMAND [KEY=VALUE ...]\n\n{lines}\n\n`fieldcut COMMAND --help` lists a command's main keys."
     )
@@ -108,16 +149,24 @@ def overview() -> str:
 
 def command_help(command: str) -> str:
     entry = COMMANDS[command]
-    lines = [f"{f'{key}={_default(command, key)}':28}{meaning}" for key, meaning in entry.keys.items()]
+    defaults = _defaults(command) if entry.keys else {}
+    lines = [
+        f"{f'{key}={_shown(defaults, key)} ':32}" + text.replace("\n", "\n" + " " * 32)
+        for key, text in entry.keys.items()
+    ]
     keys = textwrap.indent("\n".join(lines), "  ") + "\n\nEvery key is in docs/keys.md.\n\n" if lines else ""
     return f"{entry.summary}\n\n{keys}Example: fieldcut {command} {entry.example}"
 
 
-def _default(command: str, key: str) -> str:
+def _defaults(command: str) -> dict[str, Any]:
+    from fieldcut.configs.compose import as_plain, compose_job
     from fieldcut.configs.jobs import JOBS
-    from fieldcut.configs.model_settings import MLPSettings
 
-    job = JOBS[command]()
-    job.model = MLPSettings()  # type: ignore[attr-defined]
-    value = functools.reduce(lambda settings, name: getattr(settings, name, None), key.split("."), job)  # type: ignore[arg-type,return-value]
-    return "" if value in (None, "???", []) else str(value).replace(" ", "").lower()
+    required = [key for key, value in vars(JOBS[command]()).items() if value == "???" and key not in _GROUPS]
+    return as_plain(compose_job(command, [f"{key}=" for key in required])) | dict.fromkeys(required)
+
+
+def _shown(defaults: dict[str, Any], key: str) -> str:
+    path = f"{key}.name" if key in _GROUPS else key
+    value: Any = functools.reduce(lambda settings, name: (settings or {}).get(name), path.split("."), defaults)  # type: ignore[arg-type,return-value]
+    return "" if value in (None, []) else re.sub("[ ']", "", str(value)).lower()

@@ -1,6 +1,5 @@
 """The folder that a job writes to. The same job resumes in it, and a different one is turned away."""
 
-import fcntl
 import json
 import os
 import shlex
@@ -12,9 +11,10 @@ from typing import Any
 
 from fieldcut import FieldcutError, __version__
 from fieldcut.configs.compose import as_plain
-from fieldcut.configs.jobs import Job
+from fieldcut.configs.jobs import JOB_VARIABLE, Job
+from fieldcut.pipeline.runtime.locks import LOCK, locked
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import Location, load_document, redact, save_document
+from fieldcut.pipeline.storage import Location, is_partial, load_document, redact, save_document
 
 CONFIG, RESULT = "config.yaml", "result.json"
 
@@ -35,8 +35,10 @@ class RunFolder:
     def claimed(self, data_key: str) -> Iterator[None]:
         """Holds the folder against other jobs. `data_key` stands for the content of the input."""
         self._config["data_key"] = data_key
-        with self._locked():
+        with locked(self.location, self._world, f"Another job is writing to {self.location}. Choose another out=."):
             self._world.from_leader(self._claim)
+            if not all(self._world.gather((self / CONFIG).exists())):
+                raise FieldcutError(f"Not every machine sees {self.location}. Put out= on shared storage.")
             yield
 
     def save(self, name: str, content: dict[str, Any]) -> None:
@@ -52,10 +54,13 @@ class RunFolder:
     def _claim(self) -> None:
         self._check()
         save_document(self / CONFIG, self._config)
+        for info in self.location.files():
+            if is_partial(info.base_name):
+                self.location.at(info.path).delete()
 
     def _check(self) -> None:
         if not (self / CONFIG).exists():
-            if self.location.info().is_file or self.location.files():
+            if self.location.info().is_file or any(map(_is_content, self.location.files())):
                 raise FieldcutError(f"out={self.location} holds other files. Choose a new or empty folder.")
             return
         stored, wanted = _flat(load_document(self / CONFIG)), _flat(self._config)
@@ -72,22 +77,6 @@ class RunFolder:
     def _is_free(self, key: str) -> bool:
         return key in self._free_keys or key.partition(".")[0] in self._free_keys
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        if self.location.scheme or not self._world.leads:
-            yield
-            return
-        self.location.filesystem.create_dir(self.location.path)
-        descriptor = os.open(self.location.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise FieldcutError(f"Another job is writing to {self.location}. Choose another out=.") from None
-            yield
-        finally:
-            os.close(descriptor)
-
 
 def copy_folder(source: Location, target: Location, last: str) -> None:
     """The file named `last`, which marks the folder as whole, is copied last."""
@@ -95,8 +84,13 @@ def copy_folder(source: Location, target: Location, last: str) -> None:
         source.at(info.path).copy_to(target / info.path.removeprefix(f"{source.path}/"))
 
 
+def _is_content(info: Any) -> bool:
+    return info.base_name != LOCK and not is_partial(info.base_name)
+
+
 def _fresh_name(command: str) -> Location:
-    return Location.of(f"runs/{command}-{time.strftime('%Y%m%d-%H%M%S')}")
+    """A scheduler's retry must come back to the same folder."""
+    return Location.of(f"runs/{command}-{os.environ.get(JOB_VARIABLE) or time.strftime('%Y%m%d-%H%M%S')}")
 
 
 def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

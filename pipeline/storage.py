@@ -106,6 +106,11 @@ class Location:
             shutil.copyfileobj(source, stream, 2**22)
 
 
+def is_partial(name: str) -> bool:
+    """Whether a killed `writing` left this file."""
+    return re.fullmatch(r"\..*\.[0-9a-f]{32}\.partial", name) is not None
+
+
 def redact(text: str) -> str:
     """Remove the keys from any URL in the text."""
     return re.sub(r"://[^\s/@:]+:[^\s@]+@", "://", text)
@@ -116,9 +121,9 @@ def digest(*parts: Any) -> str:
 
 
 def save_document(location: Location, content: dict[str, Any]) -> None:
-    """Write JSON or YAML, as the file's name says, stamped with the format version."""
+    """Write JSON, or YAML if the file's name says so, stamped with the format version."""
     content = {"format_version": FORMAT_VERSION} | content
-    if location.name.endswith(".json"):
+    if not location.name.endswith(".yaml"):
         text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
     else:
         text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)

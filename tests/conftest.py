@@ -11,6 +11,7 @@ from fieldcut.configs.compose import compose_job
 from fieldcut.pipeline.cache import Cache
 from fieldcut.pipeline.data.demo import demo_rows
 from fieldcut.pipeline.data.preparation import prepare
+from fieldcut.pipeline.logs.demo import demo_log
 from fieldcut.pipeline.runtime.worker import quiet_libraries
 from fieldcut.pipeline.runtime.world import World
 from tests.helpers import write
@@ -32,7 +33,7 @@ def environment(tmp_path_factory):
 @pytest.fixture(scope="session")
 def world(environment, tmp_path_factory):
     """One real CPU rank in the test process."""
-    return World.join(0, 1, "cpu", tmp_path_factory.mktemp("world") / "rendezvous")
+    return World.join(0, 1, "cpu", (tmp_path_factory.mktemp("world") / "rendezvous").as_uri())
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +46,11 @@ def shared():
 @pytest.fixture(scope="session")
 def clicks(tmp_path_factory):
     return write(tmp_path_factory.mktemp("clicks") / "clicks.parquet", demo_rows(12_000))
+
+
+@pytest.fixture(scope="session")
+def log(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("log") / "log.parquet", demo_log(800))
 
 
 @pytest.fixture(scope="session")

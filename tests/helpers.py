@@ -12,6 +12,7 @@ from fieldcut.pipeline.data.lanes import Lanes
 
 ROOT = Path(__file__).parent.parent
 QUICK = ("train.epochs=2", "train.tensorboard=false", "model.hidden=[32]")
+SMALL_SEQUENCE = ("model.width=16", "model.history=4", "train.epochs=2", "train.tensorboard=false")
 # Without dropout and bf16, results agree across workers to rounding.
 EXACT = ("model.dropout=0", "train.precision=fp32")
 

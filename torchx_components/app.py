@@ -4,17 +4,35 @@ from collections.abc import Sequence
 
 from torchx import specs
 
-from fieldcut import __version__
+from fieldcut import FieldcutError, __version__
+from fieldcut.configs.checks import parse_bytes
+from fieldcut.configs.compose import compose_job
+from fieldcut.configs.jobs import JOB_VARIABLE
 
 ENTRYPOINT = "fieldcut"
 
 
 def launcher_app(command: str, overrides: Sequence[str]) -> specs.AppDef:
+    try:
+        job = compose_job("placement", [word for word in overrides if word.startswith(("nodes=", "resources."))])
+    except FieldcutError as error:
+        raise SystemExit(f"fieldcut: {error}") from None
+    wanted = job.resources
+    # TorchX expands $name in arguments, and turns $$ back into $.
+    arguments = [command, *(override.replace("$", "$$") for override in overrides)]
+    if job.nodes > 1:
+        arguments += [f"node={specs.macros.replica_id}", f"leader=env:{specs.macros.rank0_env}"]
     role = specs.Role(
         name=command,
-        image=f"fieldcut:{__version__}",
+        image=wanted.image or f"fieldcut:{__version__}",
         entrypoint=ENTRYPOINT,
-        # TorchX expands $name in arguments, and turns $$ back into $.
-        args=[command, *(override.replace("$", "$$") for override in overrides)],
+        args=arguments,
+        env={JOB_VARIABLE: specs.macros.app_id},
+        num_replicas=job.nodes,
+        resource=specs.Resource(wanted.cpus, wanted.gpus, int(parse_bytes("", wanted.memory, 0)) >> 20),
+        max_retries=wanted.retries,
+        retry_policy=specs.RetryPolicy.APPLICATION,
+        port_map={"launchers": wanted.port, "workers": wanted.port + 1},
+        mounts=specs.parse_mounts([part for mount in wanted.mounts for part in mount.split()]),
     )
     return specs.AppDef(name=f"fieldcut-{command}", roles=[role])

@@ -12,7 +12,7 @@ from typing import Any
 from torchx.schedulers.local_scheduler import CWDImageProvider, LocalScheduler, ReplicaParam
 from torchx.specs import AppStatus
 
-from fieldcut.configs.jobs import PARENT_VARIABLE
+from fieldcut.configs.jobs import JOB_VARIABLE, PARENT_VARIABLE
 
 
 class LocalCudaScheduler(LocalScheduler):
@@ -32,7 +32,8 @@ class LocalCudaScheduler(LocalScheduler):
         return None, None, None
 
     def _get_replica_env(self, replica_params: ReplicaParam) -> dict[str, str]:
-        return {**super()._get_replica_env(replica_params), PARENT_VARIABLE: str(os.getpid())}
+        # Nothing retries here, so a run folder is named by its time.
+        return {**super()._get_replica_env(replica_params), PARENT_VARIABLE: str(os.getpid()), JOB_VARIABLE: ""}
 
     def log_iter(self, *args: Any, **kwargs: Any) -> Iterable[str]:
         return ()

@@ -1,18 +1,43 @@
 """Steps that several commands share."""
 
-from fieldcut.configs.jobs import PrepareJob
+import dataclasses
+from typing import TYPE_CHECKING
+
+from fieldcut import FieldcutError
+from fieldcut.configs.compose import from_plain
+from fieldcut.configs.data_settings import DataSettings
+from fieldcut.configs.jobs import Job, PrepareJob
 from fieldcut.pipeline.cache import Cache
 from fieldcut.pipeline.data.dataset import Dataset
+from fieldcut.pipeline.data.files import InputFile
 from fieldcut.pipeline.data.preparation import prepare
+from fieldcut.pipeline.data.schema import Schema
+from fieldcut.pipeline.data.source import Source
 from fieldcut.pipeline.report.terminal import show_data
 from fieldcut.pipeline.run_folder import RunFolder
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.storage import digest
+
+if TYPE_CHECKING:
+    from fieldcut.pipeline.training.model_store import StoredModel
 
 
-def load_data(job: PrepareJob, world: World) -> Dataset:
-    dataset = prepare(job.data, job.tables, Cache(job.cache), world)
+def load_data(job: PrepareJob, world: World, grow: Schema | None = None) -> Dataset:
+    """Each machine prepares its own copy, since a cache need not be shared."""
+    dataset = prepare(job.data, job.tables, Cache(job.cache), world.machine, grow)
+    if len(set(world.gather(digest(dataset.schema.fingerprint, dataset.summary())))) > 1:
+        raise FieldcutError("The machines read different data. Give them the same files, on shared storage.")
+    dataset = dataclasses.replace(dataset, key=world.gather(dataset.key)[0])
     show_data(dataset, generated=not job.data.locations())
     return dataset
+
+
+def open_rows(files: list[InputFile], stored: "StoredModel", job: Job, world: World) -> Source:
+    """Raw rows, read as the model's training rows were."""
+    settings = from_plain(DataSettings, stored.manifest["reading"])
+    source = Source(files, settings, Cache(job.cache), world.machine, scoring=True)
+    source.require(stored.schema.columns, "the model needs it")
+    return source
 
 
 def save_inferred(dataset: Dataset, folder: RunFolder) -> None:

@@ -10,12 +10,13 @@ from fieldcut.pipeline.budgeting import plan_budget
 from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.schema import Schema
-from fieldcut.pipeline.estimate import show_estimate
+from fieldcut.pipeline.dry_run import plan_elsewhere, show_estimate
 from fieldcut.pipeline.report.page import write_page
 from fieldcut.pipeline.report.terminal import show_selection
 from fieldcut.pipeline.report.warnings import data_warnings, model_warnings
 from fieldcut.pipeline.results import judged, tolerance_of
 from fieldcut.pipeline.run_folder import RESULT, RunFolder
+from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.savings import footprint
 from fieldcut.pipeline.storage import Location, digest, load_document, save_document
@@ -34,13 +35,15 @@ _SEARCH = "search.json"
 
 
 def run(job: SelectJob, world: World) -> None:
+    if job.plans_elsewhere:
+        return plan_elsewhere(job, world)
     folder = RunFolder("select", job, job.out, world)
     dataset = load_data(job, world)
-    selection = Selection(job, dataset, folder, world)
+    check_names(job.sharding, dataset.schema.configs())
     if job.dry_run:
-        learner = ClickLearner(dataset, selection.schema, job, job.seed, world)
-        show_estimate(job, learner, bool(selection.budget.limits))
-        return
+        schema, _, budget = plan_budget(dataset, job.budget, job.model)
+        return show_estimate(job, ClickLearner(dataset, schema, job, job.seed, world), bool(budget.limits))
+    selection = Selection(job, dataset, folder, world)
     with folder.claimed(dataset.key):
         result = folder.load(RESULT)
         if result is None:

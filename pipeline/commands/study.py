@@ -4,16 +4,19 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from fieldcut.configs.jobs import StudyJob
+from fieldcut.configs.compose import with_model
+from fieldcut.configs.jobs import SequenceStudyJob, StudyJob
 from fieldcut.pipeline.commands.common import load_data
 from fieldcut.pipeline.report.console import say
+from fieldcut.pipeline.report.findings import Findings
 from fieldcut.pipeline.report.page import write_study_page
+from fieldcut.pipeline.report.sequences import show_log
 from fieldcut.pipeline.report.terminal import show_tables
 from fieldcut.pipeline.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.studies import selectors, subsets, transfer
+from fieldcut.pipeline.sequences.trials import load_log
+from fieldcut.pipeline.studies import selectors, sequences, subsets, transfer
 from fieldcut.pipeline.studies.click_lab import ClickLab
-from fieldcut.pipeline.studies.findings import Findings
 
 _STUDIES: dict[str, Callable[[Any], Findings]] = {
     "selectors": selectors.selectors,
@@ -22,16 +25,27 @@ _STUDIES: dict[str, Callable[[Any], Findings]] = {
     "sweep": selectors.sweep,
     "subsets": subsets.subsets,
     "curves": selectors.curves,
+    "overall": sequences.overall,
+    "sampling": sequences.sampling,
+    "convergence": sequences.convergence,
+    "history": sequences.history,
+    "latency": sequences.latency,
 }
 
 
-def run(job: StudyJob, world: World) -> None:
+def run(job: StudyJob | SequenceStudyJob, world: World) -> None:
     folder = RunFolder("study", job, job.out, world)
-    dataset = load_data(job, world)
-    lab = ClickLab(job, dataset, folder, world)
-    if "subsets" in job.study:
-        subsets.check_subsets(lab)
-    with folder.claimed(dataset.key):
+    lab: ClickLab | sequences.SequenceLab
+    if isinstance(job, StudyJob):
+        dataset = load_data(job, world)
+        key, lab = dataset.key, ClickLab(job, dataset, folder, world)
+        if "subsets" in job.study:
+            subsets.check_subsets(lab)
+    else:
+        log = load_log(with_model(job, "manas"), world)
+        show_log(log, generated=not job.data.path)
+        key, lab = log.key, sequences.SequenceLab(job, folder, world)
+    with folder.claimed(key):
         result = folder.load(RESULT) or {"studies": {}}
         for name in job.study:
             findings = dataclasses.asdict(_STUDIES[name](lab))

@@ -2,28 +2,40 @@
 
 from fieldcut.configs.jobs import TrainJob
 from fieldcut.pipeline.commands.common import load_data, save_inferred
+from fieldcut.pipeline.dry_run import plan_elsewhere, show_estimate
 from fieldcut.pipeline.report.terminal import show_training
 from fieldcut.pipeline.report.warnings import data_warnings, model_warnings
 from fieldcut.pipeline.run_folder import RESULT, RunFolder
+from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.storage import Location
+from fieldcut.pipeline.training.click_learner import ClickLearner
+from fieldcut.pipeline.training.model_store import StoredModel
 from fieldcut.pipeline.training.network import schema_for
 from fieldcut.pipeline.training.trials import Trials
 from fieldcut.selection.tables import embedding_bytes
 
 
 def run(job: TrainJob, world: World) -> None:
+    if job.plans_elsewhere:
+        return plan_elsewhere(job, world)
     folder = RunFolder("train", job, job.out, world)
-    dataset = load_data(job, world)
-    with folder.claimed(dataset.key):
+    start = StoredModel.open(Location.of(job.warm_start), "train") if job.warm_start else None
+    dataset = load_data(job, world, grow=start.schema if start and not job.tables else None)
+    configs = schema_for(dataset.schema, vars(job.model)).configs()
+    check_names(job.sharding, configs)
+    if job.dry_run:
+        return show_estimate(job, ClickLearner(dataset, dataset.schema, job, job.seed, world))
+    with folder.claimed(dataset.key + (start.manifest["id"] if start else "")):
         result = folder.load(RESULT)
         if result is None:
             save_inferred(dataset, folder)
-            trials = Trials(dataset, job, world, [folder.location])
+            trials = Trials(dataset, job, world, [folder.location], start=start)
             trial = trials.get(dataset.schema, job.seed, "the model", with_model=True)
             trials.store.publish(trial)
             result = trial.record | {
                 "fields": list(dataset.schema.fields),
-                "embedding_bytes": embedding_bytes(schema_for(dataset.schema, vars(job.model)).configs()),
+                "embedding_bytes": embedding_bytes(configs),
                 "data": dataset.summary(),
                 "warnings": data_warnings(dataset) + model_warnings("The model", trial),
                 **folder.provenance(),

@@ -33,7 +33,7 @@ def run(job: VerifyJob, world: World) -> None:
     folder, settings, cache = RunFolder("verify", job, job.out, world), job.data, Cache(job.cache)
     truth_path = settings.test or settings.path or job.full[0]
     paths = dict.fromkeys([truth_path, *job.full, *job.pruned])
-    sources = {path: Source(find_files(path), settings, cache, world) for path in paths}
+    sources = {path: Source(find_files(path), settings, cache, world.machine) for path in paths}
 
     roles = [settings.label, settings.weight, settings.group, settings.time, *settings.segments]
     truth = _read(

@@ -3,7 +3,6 @@
 Partial counts spill to runs sorted by hash. Each range of hashes is then added up on its own.
 """
 
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fieldcut.pipeline.data.hashing import hash_text
+from fieldcut.pipeline.data.spill import read_range, write_run
 from fieldcut.pipeline.data.values import as_text, plain
 from fieldcut.pipeline.data.vocabulary import Vocabulary
 from fieldcut.pipeline.runtime.world import World
@@ -35,7 +34,7 @@ def count_values(
     ranges = max(-(-sum(entries for _, entries in runs) // _RUN_ENTRIES), world.size)
     distinct, common, trimmed_at = np.zeros(tables, np.int64), _COUNTS.empty_table(), _RUN_ENTRIES
     for index in world.share(range(ranges)):
-        counts = _summed([_hash_range(path, index, ranges) for path, _ in runs])
+        counts = _summed([read_range(path, index, ranges) for path, _ in runs])
         distinct += np.bincount(counts["table"].to_numpy(), minlength=tables)
         common = pa.concat_tables([common, counts.filter(pc.field("count") >= min_count)])
         if len(common) > 2 * trimmed_at:
@@ -61,36 +60,15 @@ def _spill(chunks: Iterable[tuple[int, pa.Array]], scratch: Path) -> Iterator[tu
             pending = [_summed(pending)]
             entries = len(pending[0])
             if entries > _RUN_ENTRIES // 2:
-                yield _write_run(pending.pop(), scratch)
+                yield write_run(pending.pop(), "value", scratch)
                 entries = 0
     if entries:
-        yield _write_run(pa.concat_tables(pending), scratch)
+        yield write_run(pa.concat_tables(pending), "value", scratch)
 
 
 def _summed(partial: Sequence[pa.Table]) -> pa.Table:
     groups = pa.concat_tables([_COUNTS.empty_table(), *partial]).group_by(["table", "value"], use_threads=False)
     return groups.aggregate([("count", "sum")]).rename_columns(_COUNTS.names)
-
-
-def _write_run(counts: pa.Table, scratch: Path) -> tuple[Path, int]:
-    hashes = (hash_text(plain(counts["value"])) >> 32).astype(np.uint32)
-    run = counts.append_column("hash", pa.array(hashes)).take(np.argsort(hashes)).combine_chunks()
-    path = scratch / uuid.uuid4().hex
-    with pa.ipc.new_file(str(path), run.schema) as writer:
-        writer.write_table(run)
-    return path, len(run)
-
-
-def _hash_range(path: Path, index: int, ranges: int) -> pa.Table:
-    with pa.memory_map(str(path)) as mapped:
-        run = pa.ipc.open_file(mapped).read_all()
-        hashes = plain(run["hash"]).to_numpy()
-        start, stop = (
-            np.searchsorted(hashes, np.uint32(2**32 * edge // ranges)) if edge < ranges else len(run)
-            for edge in (index, index + 1)
-        )
-        # A copy, so that the mapped pages can go.
-        return run.select(_COUNTS.names).take(np.arange(start, stop))
 
 
 def _commonest(counts: pa.Table, tables: int, max_size: int) -> list[pa.Table]:

@@ -21,13 +21,14 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 @dataclass(frozen=True)
 class InputFile:
-    """`stamp` changes whenever the content may have. `partitions` come from folders below the given path,
-    and `outer_partitions` from the given path itself."""
+    """`stamp` changes whenever the content may have. `partitions` come from the `folders` below the given
+    path, and `outer_partitions` from the given path itself."""
 
     location: Location
     stamp: tuple[int | None, ...]
     partitions: dict[str, str | None]
     outer_partitions: dict[str, str | None]
+    folders: tuple[str, ...]
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -59,7 +60,8 @@ def input_file(location: Location, root: Location, info: fs.FileInfo | None = No
     # Tools that rewrite a file can keep its size and modification time, but not this.
     changed = None if location.scheme else Path(location.path).stat().st_ctime_ns
     below = location.parent.path.removeprefix(root.path)
-    return InputFile(location, (info.size, info.mtime_ns, changed), _partitions(below), _partitions(root.path))
+    stamp = (info.size, info.mtime_ns, changed)
+    return InputFile(location, stamp, _partitions(below), _partitions(root.path), tuple(below.split("/")))
 
 
 def _visible_files(root: Location) -> list[fs.FileInfo]:

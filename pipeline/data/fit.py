@@ -42,8 +42,11 @@ def outline_schema(
 def with_vocabularies(
     outline: Schema, tasks: Sequence[Task], settings: DataSettings, scratch: Path, world: World
 ) -> tuple[Schema, dict[str, int]]:
-    """The finished schema, and the number of distinct training values of each table that has a vocabulary."""
-    wanting = [table for table in outline.tables if table.ids == "vocabulary"]
+    """The finished schema, and the number of distinct training values of each table that has a vocabulary.
+
+    A vocabulary that the outline already has keeps its ids, and grows unless it was shrunk to a budget.
+    """
+    wanting = [table for table in outline.tables if table.ids == "vocabulary" and not table.shrunk]
     names = [(number, name) for number, table in enumerate(wanting) for name in table.feature_names]
 
     def chunks() -> Iterator[tuple[int, pa.Array]]:
@@ -55,13 +58,19 @@ def with_vocabularies(
 
     counts = count_values(chunks(), len(wanting), settings.min_count, settings.max_vocabulary, scratch, world)
     counted = {table.name: count for table, count in zip(wanting, counts, strict=True)}
+    vocabularies = dict(outline.vocabularies)
+    for name, count in counted.items():
+        earlier = vocabularies.get(name)
+        vocabularies[name] = (
+            count.vocabulary if earlier is None else earlier.grown(count.vocabulary, settings.max_vocabulary)
+        )
     tables = [
-        dataclasses.replace(table, num_embeddings=FIRST_ID + len(counted[table.name].vocabulary))
+        dataclasses.replace(table, num_embeddings=FIRST_ID + len(vocabularies[table.name]))
         if table.name in counted
         else table
         for table in outline.tables
     ]
-    schema = Schema(outline.fields, tables, {name: count.vocabulary for name, count in counted.items()})
+    schema = Schema(outline.fields, tables, vocabularies)
     check_sizes(schema)
     return schema, {name: count.distinct for name, count in counted.items()}
 

@@ -57,6 +57,12 @@ def encode_splits(
     return splits
 
 
+def write_shuffled(rows: pa.Table, path: Path, block_rows: int) -> None:
+    shuffled = rows.take(np.random.default_rng(len(rows)).permutation(len(rows)))
+    options = {"compression": "lz4", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+    pq.write_table(shuffled, path, row_group_size=block_rows, **options)
+
+
 def _pieces(task: Task, schema: Schema, settings: DataSettings, block_rows: int, cache: Cache) -> dict[str, Any]:
     """The task's piece of each split. Only those not yet cached are encoded."""
     unit, clock = task.unit, task.rule.clock
@@ -85,14 +91,7 @@ def _encode(task: Task, schema: Schema, settings: DataSettings, block_rows: int,
         labels, weights = encoded["label"].to_numpy(), encoded["weight"].to_numpy().astype(np.float64)
         sums: dict[str, Any] = {"weight": float(weights.sum()), "positive_weight": float(weights @ labels)}
         totals[split].update(sums, rows=len(rows), positives=int(labels.sum()))
-        pq.write_table(
-            encoded.take(np.random.default_rng(len(rows)).permutation(len(rows))),
-            folders[split] / f"{len(files[split])}.parquet",
-            row_group_size=block_rows,
-            compression="lz4",
-            use_dictionary=False,
-            write_statistics=False,
-        )
+        write_shuffled(encoded, folders[split] / f"{len(files[split])}.parquet", block_rows)
         files[split].append(len(rows))
     for split, folder in folders.items():
         save_document(Location.of(folder / "piece.json"), {"files": files[split], **totals[split]})

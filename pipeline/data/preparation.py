@@ -25,10 +25,17 @@ from fieldcut.pipeline.data.split import Task, plan_tasks
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.storage import Location
 
+_READING = ("label", "positive", "threshold", "pattern", "text", "joins")
 
-def prepare(settings: DataSettings, tables: str | None, cache: Cache, world: World) -> Dataset:
-    """`tables` names a fitted schema, whose encoders are then frozen, or a team's own table config."""
-    given = Schema.load(Location.of(tables)) if tables else None
+
+def prepare(
+    settings: DataSettings, tables: str | None, cache: Cache, world: World, grow: Schema | None = None
+) -> Dataset:
+    """`tables` names a fitted schema, whose encoders are then frozen, or a team's own table config.
+
+    Or the encoders of `grow` are kept, and its vocabularies gain the new values.
+    """
+    given = Schema.load(Location.of(tables)) if tables else grow
     if not settings.locations():
         settings = world.from_leader(lambda: demo_settings(settings, cache))
     if settings.path and (Location.of(settings.path) / MANIFEST).exists():
@@ -43,11 +50,13 @@ def prepare(settings: DataSettings, tables: str | None, cache: Cache, world: Wor
         "datasets",
         {name: ([file.identity for file in files[name]], source.side_identities) for name, source in sources.items()},
         dataclasses.replace(settings, **dict.fromkeys(locations)),  # type: ignore[arg-type]
-        given and given.fingerprint,
+        given and (given.fingerprint, bool(grow)),
     )
     if not world.from_leader(entry.exists):
         with cache.scratch() as scratch:
-            dataset = _build(entry, sources, settings, given, world.from_leader(lambda: scratch), cache, world)
+            dataset = _build(
+                entry, sources, settings, given, bool(grow), world.from_leader(lambda: scratch), cache, world
+            )
             world.from_leader(lambda: _store(dataset, entry, cache))
     return Dataset.load(Location.of(entry))
 
@@ -85,6 +94,7 @@ def _build(
     sources: Mapping[str, Source],
     settings: DataSettings,
     given: Schema | None,
+    grow: bool,
     scratch: Path,
     cache: Cache,
     world: World,
@@ -113,7 +123,7 @@ def _build(
     described: dict[str, FieldSettings] = {}
     if frozen:
         check_sizes(frozen)
-        schema, distinct = frozen, dict[str, int]()
+        schema, distinct = with_vocabularies(frozen, tasks, settings, scratch, world) if grow else (frozen, {})
     else:
         inferred = _infer(columns, samples["train"], training, settings, given)
         fields = {name: spec for name, spec in inferred.items() if spec.kind != "ignore"}
@@ -204,7 +214,7 @@ def _extras(tasks: Sequence[Task], settings: DataSettings) -> list[str]:
 def _reading(settings: DataSettings, schema: Schema) -> dict[str, object]:
     plain = dataclasses.asdict(settings)
     optional = {name: {"optional": True} for name in schema.columns if settings.of(name).optional}
-    return {key: plain[key] for key in ("label", "pattern", "text", "joins")} | {"fields": optional}
+    return {key: plain[key] for key in _READING} | {"fields": optional}
 
 
 def _bytes_per_row(source: Source) -> dict[str, float]:

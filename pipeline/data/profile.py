@@ -57,7 +57,7 @@ def profile_fields(
         profiles[name] = profile = FieldProfile(
             kind=spec.kind,
             distinct=distinct,
-            null_share=_null_share(bags["train"], has_null_row=table.ids != "given" and spec.kind != "vector"),
+            null_share=null_share(bags["train"], name, schema),
             unseen_share=float(unseen.mean()) if table.ids == "vocabulary" and len(unseen) else None,
             lookups=len(bags["train"].ids) / len(train),
             auc_alone=alone.value if alone else None,
@@ -88,9 +88,9 @@ def _values(name: str, schema: Schema, rows: pa.Table) -> pa.Array | None:
     return as_text(raw_bags(name, spec, rows)[1] if spec.kind == "multi" else rows[name])
 
 
-def _null_share(bags: Bags, has_null_row: bool) -> float:
+def null_share(bags: Bags, name: str, schema: Schema) -> float:
     filled = np.diff(bags.offsets) > 0
-    if has_null_row:
+    if schema.table_of[name].ids != "given" and schema.fields[name].kind != "vector":
         filled[filled] = bags.ids[bags.offsets[:-1][filled]] != NULL_ID
     return float(1 - filled.mean())
 

@@ -38,7 +38,7 @@ class Field:
 @dataclass(frozen=True)
 class Table:
     """The first six attributes are TorchRec's. `ids` says where ids come from: a `vocabulary`, a `hash`,
-    `given` in the data, or `computed` from numbers or times."""
+    `given` in the data, or `computed` from numbers or times. A `shrunk` table lost rows to a budget."""
 
     name: str
     num_embeddings: int
@@ -47,6 +47,7 @@ class Table:
     pooling: str = "SUM"
     data_type: str = "FP32"
     ids: str = "given"
+    shrunk: bool = False
 
     @property
     def bytes(self) -> int:
@@ -108,6 +109,7 @@ class Schema:
                 num_embeddings=kept.num_embeddings,
                 embedding_dim=kept.embedding_dim,
                 feature_names=kept.feature_names,
+                shrunk=by_name[kept.name].shrunk or kept.num_embeddings < by_name[kept.name].num_embeddings,
             )
             for kept in cut.apply(self.configs())
             if kept.name in by_name

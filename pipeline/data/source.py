@@ -61,7 +61,7 @@ class Source:
     def __init__(
         self, files: Sequence[InputFile], settings: DataSettings, cache: Cache, world: World, scoring: bool = False
     ) -> None:
-        self._settings = settings
+        self.settings = settings
         self.parts = world.map(lambda file: _open_part(file, settings.text, settings.label, scoring, cache), files)
         self.parts = [part for part in self.parts if sum(part.row_groups)] or self.parts
         self.types: dict[str, pa.DataType] = {}
@@ -91,13 +91,13 @@ class Source:
             if column in self._sides:
                 continue
             lacking = [part for part in self.parts if not _provides(part, column)]
-            if len(lacking) == len(self.parts) and not self._settings.of(column).optional:
+            if len(lacking) == len(self.parts) and not self.settings.of(column).optional:
                 hint = " If the file has no header row, set data.text.columns." * lacking[0].is_text
                 raise FieldcutError(
                     f"{lacking[0].file.location} has no column '{column}' ({purpose}). "
                     f"{suggest(column, self.types)}{hint}"
                 )
-            if lacking and not self._settings.of(column).optional:
+            if lacking and not self.settings.of(column).optional:
                 raise FieldcutError(
                     f"{lacking[0].file.location} lacks the column '{column}', which other files have. Set "
                     f"data.fields.{column}.optional=true to read it as null there, or .kind=ignore to leave it out."
@@ -143,7 +143,7 @@ class Source:
     def _require_one_family(self, column: str) -> None:
         typed = {family(part.types[column]): part for part in self.parts if column in part.types and not part.is_text}
         typed.pop("null", None)
-        if len(typed) > 1 and ("list" in typed or not self._settings.of(column).kind):
+        if len(typed) > 1 and ("list" in typed or not self.settings.of(column).kind):
             first, second = [f"{part.types[column]} in {part.file.location}" for part in typed.values()][:2]
             raise FieldcutError(
                 f"Column '{column}' is {first} but {second}. "

@@ -41,6 +41,13 @@ class Vocabulary:
     def head(self, size: int) -> "Vocabulary":
         return self if size >= len(self) else Vocabulary(self.entries.slice(0, size))
 
+    def grown(self, newer: "Vocabulary", max_size: int) -> "Vocabulary":
+        """Every value keeps its id and gains its newer count. New values follow, as far as there is room."""
+        ids, counts = self.ids(newer._values), self.entries["count"].to_numpy().copy()
+        counts[ids[ids >= FIRST_ID] - FIRST_ID] += newer.entries["count"].to_numpy()[ids >= FIRST_ID]
+        added = newer.entries.filter(ids < FIRST_ID).slice(0, max(0, max_size - len(self)))
+        return Vocabulary(pa.concat_tables([pa.table({"value": self._values, "count": counts}), added]))
+
     def ids(self, text: pa.LargeStringArray) -> Array:
         ids = np.full(len(text), UNSEEN_ID, np.int32)
         if len(self):

@@ -3,6 +3,7 @@
 Charts are imported late, so that only the rank that writes the page pays for matplotlib.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,19 @@ def write_study_page(result: Mapping[str, Any], location: Location) -> None:
         for name, study in result["studies"].items()
     }
     _write("study.html.jinja", location, title="Studies", studies=result["studies"], pictures=pictures)
+
+
+def write_sequence_page(result: Mapping[str, Any], location: Location) -> None:
+    from fieldcut.pipeline.report.sequences import sequence_findings
+    from fieldcut.pipeline.report.study_charts import draw_chart
+    from fieldcut.pipeline.report.trees import draw_tree
+
+    findings = dataclasses.asdict(sequence_findings(result))
+    pictures = {"model": [(chart["title"], draw_chart(chart)) for chart in findings["charts"]]}
+    examples = result.get("expressions", {}).get("examples", [])
+    trees = [(example["text"], draw_tree(example["tree"], example["items"])) for example in examples]
+    content = {"studies": {"model": {**result, **findings}}, "pictures": pictures, "trees": trees}
+    _write("study.html.jinja", location, title="Next-item model", **content)
 
 
 def _write(template: str, location: Location, **content: Any) -> None:

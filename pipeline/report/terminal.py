@@ -94,7 +94,7 @@ def show_tables(tables: Iterable[Mapping[str, Any]]) -> None:
         say()
         say(table["title"], "bold")
         headers = [header + ">" * bool(form) for header, form in table["columns"].items()]
-        _table(headers, words.cells(table))
+        _table(headers, [[cell.replace(" ± ", "±") for cell in row] for row in words.cells(table)])
         if table["note"]:
             say(table["note"], "dim")
 

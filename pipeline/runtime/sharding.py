@@ -95,4 +95,5 @@ def _table_name(key: str) -> str:
 def _local_shards(name: str, table: Any) -> list[Shard]:
     if not hasattr(table, "local_shards"):
         return [Shard(name, 0, 0, table.detach(), replicated=True)]
-    return [Shard(name, *shard.metadata.shard_offsets, shard.tensor.detach()) for shard in table.local_shards()]
+    places = [(shard.metadata.shard_offsets, shard.tensor.detach()) for shard in table.local_shards()]
+    return [Shard(name, row, column, weights) for (row, column), weights in places]

@@ -14,16 +14,19 @@ import warnings
 from pathlib import Path
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.runtime import stack
-from fieldcut.pipeline.runtime.launcher import JOB_FILE
+from fieldcut.pipeline.runtime import stack, stopping
+from fieldcut.pipeline.runtime.launcher import JOB_FILE, Order
 from fieldcut.pipeline.storage import redact
 
 
-def main(folder: Path, size: int, rank: int) -> int:
+def main(folder: Path, rank: int) -> int:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    stopping.listen()
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     try:
-        _run(folder, size, rank)
+        _run(pickle.loads((folder / JOB_FILE).read_bytes()), rank)
+    except stopping.Stopped:
+        return stopping.STOPPED
     except Exception as error:
         report = folder / f"report-{rank}"
         report.write_text(redact(_describe(error)))
@@ -36,12 +39,14 @@ def quiet_libraries() -> None:
     """TorchRec warns about its own internals on every run."""
     warnings.filterwarnings("ignore", category=FutureWarning)
     warnings.filterwarnings("ignore", module=r"torchrec|fbgemm_gpu|torch\.distributed")
+    # FBGEMM's dense lookup brings its own backward pass, which autograd cannot see.
+    warnings.filterwarnings("ignore", "fbgemm::dense_embedding_codegen_lookup_function")
     logging.disable(logging.WARNING)
 
 
-def _run(folder: Path, size: int, rank: int) -> None:
-    command, job, overrides = pickle.loads((folder / JOB_FILE).read_bytes())
-    sys.argv = ["fieldcut", command, *overrides]
+def _run(order: Order, local_rank: int) -> None:
+    command, job = order.command, order.job
+    sys.argv = ["fieldcut", command, *order.overrides]
     quiet_libraries()
     try:
         module = importlib.import_module(f"fieldcut.pipeline.commands.{command}")
@@ -50,8 +55,11 @@ def _run(folder: Path, size: int, rank: int) -> None:
     from fieldcut.pipeline.report.console import console, say
     from fieldcut.pipeline.runtime.world import World
 
+    if job.allow_model or hasattr(getattr(job, "model", None), "target"):
+        sys.path.append(str(Path.cwd()))  # Last, so that the user's files hide no library.
+    rank = local_rank + (job.node * order.workers if order.nodes > 1 else 0)
     console.quiet = rank > 0
-    world = World.join(rank, size, job.device, folder / "rendezvous")
+    world = World.join(rank, order.nodes * order.workers, order.device, order.rendezvous, order.nodes)
     say(f"fieldcut {command}: {world.describe()}", "dim")
     module.run(job, world)
     world.gather(None)
@@ -72,7 +80,7 @@ def _exit_with_launcher() -> None:
 
 
 if __name__ == "__main__":
-    status = main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    status = main(Path(sys.argv[1]), int(sys.argv[2]))
     sys.stdout.flush()
     # A normal exit can wait on a collective that a failed rank will never join.
     os._exit(status)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +26,13 @@ class World:
     device: torch.device
     objects: Any
     nodes: int = 1
+    neighbours: Any = None
+
+    @property
+    def machine(self) -> "World":
+        """The ranks on this machine, which share its disk."""
+        size = self.size // self.nodes
+        return self if self.nodes == 1 else World(self.rank % size, size, self.device, self.neighbours)
 
     @classmethod
     def alone(cls, device: str | torch.device = "cpu") -> "World":
@@ -38,24 +44,27 @@ class World:
         return self.objects is not None
 
     @classmethod
-    def join(cls, rank: int, size: int, device: str, rendezvous: Path) -> "World":
+    def join(cls, rank: int, size: int, device: str, rendezvous: str, nodes: int = 1) -> "World":
+        """`size` counts the ranks of all `nodes` machines."""
+        workers = size // nodes
         gpus = torch.cuda.device_count() if device != "cpu" else 0
         if device == "cuda" and not gpus:
             raise FieldcutError("device=cuda, but torch sees no GPU. Run `fieldcut doctor`, or set device=cpu.")
-        if 0 < gpus < size:
-            raise FieldcutError(f"workers={size}, but there are {gpus} GPUs. Lower workers, or set device=cpu.")
-        place = torch.device("cuda", rank) if gpus else torch.device("cpu")
+        if 0 < gpus < workers:
+            raise FieldcutError(f"workers={workers}, but there are {gpus} GPUs. Lower workers, or set device=cpu.")
+        place = torch.device("cuda", rank % workers) if gpus else torch.device("cpu")
         if gpus:
             torch.cuda.set_device(place)
-        dist.init_process_group("nccl" if gpus else "gloo", rendezvous.as_uri(), _PATIENCE, size, rank)
-        return cls(rank, size, place, dist.new_group(backend="gloo", timeout=_PATIENCE))
+        dist.init_process_group("nccl" if gpus else "gloo", rendezvous, _PATIENCE, size, rank)
+        neighbours = dist.new_subgroups(workers, timeout=_PATIENCE, backend="gloo")[0] if nodes > 1 else None
+        return cls(rank, size, place, dist.new_group(backend="gloo", timeout=_PATIENCE), nodes, neighbours)
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
     def describe(self) -> str:
-        workers = f"{self.size} worker{'s' * (self.size > 1)}"
+        workers = f"{self.size} worker{'s' * (self.size > 1)}" + f" over {self.nodes} machines" * (self.nodes > 1)
         if self.device.type == "cuda":
             return f"{workers}, one per GPU ({torch.cuda.get_device_name()}), with NCCL"
         return f"{workers} on CPU, with gloo"

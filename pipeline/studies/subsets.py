@@ -4,8 +4,8 @@ import itertools
 from typing import Any
 
 from fieldcut import FieldcutError
+from fieldcut.pipeline.report.findings import Chart, Findings, Series, Table
 from fieldcut.pipeline.studies.click_lab import ClickLab
-from fieldcut.pipeline.studies.findings import Chart, Findings, Series, Table
 from fieldcut.selection.tables import Cut
 
 MAX_FIELDS = 12
@@ -25,7 +25,9 @@ def subsets(lab: ClickLab) -> Findings:
     aucs = {fields: lab.record(Cut(fields), seed)["test"]["auc"] for fields in every}
     counts = sorted(set(lab.counts) if lab.job.counts else range(1, len(names)))
     peers = {count: [auc for fields, auc in aucs.items() if len(fields) == count] for count in counts}
-    rows: list[tuple[Any, ...]] = [("best subset", *(f"{max(peers[count]):.4f} of {len(peers[count])}" for count in counts), 0.0)]
+    rows: list[tuple[Any, ...]] = [
+        ("best subset", *(f"{max(peers[count]):.4f} of {len(peers[count])}" for count in counts), 0.0)
+    ]
     series = [Series("every subset", [len(fields) for fields in aucs], list(aucs.values()), "cloud")]
     kept = {}
     for name, selection in lab.selectors().items():

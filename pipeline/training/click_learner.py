@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 
-from fieldcut.configs.jobs import TrainJob
+from fieldcut.configs.jobs import ClickJob
 from fieldcut.pipeline.data.batches import Batch, Loader
 from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.schema import Schema
@@ -24,7 +24,7 @@ _MIN_INTERVAL, _MAX_INTERVAL = 20, 2000
 class ClickLearner(Learner):
     network: ClickNetwork
 
-    def __init__(self, dataset: Dataset, schema: Schema, job: TrainJob, seed: int, world: World) -> None:
+    def __init__(self, dataset: Dataset, schema: Schema, job: ClickJob, seed: int, world: World) -> None:
         settings, totals, rate = job.train, dataset.splits["train"], dataset.click_rate("train")
         batch_size = settings.batch_size or default_batch_size(totals.rows)
         super().__init__(settings, totals.rows, batch_size, seed, world.device)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
-from fieldcut.configs.jobs import TrainSettings
+from fieldcut.configs.train_settings import FitSettings
 from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.training.averaging import WeightAverage
 from fieldcut.pipeline.training.loop import train_steps
@@ -26,7 +26,7 @@ class Learner(ABC):
     validation_interval: int
     averaging_interval: int
 
-    def __init__(self, settings: TrainSettings, rows: int, batch_size: int, seed: int, device: torch.device) -> None:
+    def __init__(self, settings: FitSettings, rows: int, batch_size: int, seed: int, device: torch.device) -> None:
         self.settings, self.seed, self.step = settings, seed, 0
         self.batch_size = min(batch_size, rows)
         self.steps_per_epoch = -(-rows // self.batch_size)
@@ -51,6 +51,16 @@ class Learner(ABC):
         self.step = state["step"]
         for optimiser, stored in zip(self.optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(stored)
+
+    def accumulators(self) -> list[torch.Tensor]:
+        """Row-wise Adagrad's summed squares, [rows], for each of the tables' shards."""
+        tables = self.network.tables
+        fused = {name: iter(state.local_shards()) for name, state in tables.optimiser_state().items()}
+        replicated = {table.data_ptr(): self.optimisers[1].state[table]["sum"][:, 0] for table in tables.replicas}
+        return [
+            replicated[shard.weights.data_ptr()] if shard.replicated else next(fused[shard.table]).tensor
+            for shard in tables.shards
+        ]
 
     def optimiser_bytes(self) -> int:
         fused = self.network.tables.optimiser_state().values()
@@ -78,8 +88,9 @@ class Learner(ABC):
         first, skipped = divmod(self.step, self.steps_per_epoch)
         epochs = (self.epoch(number, skipped * (number == first)) for number in itertools.count(first))
         batches = itertools.islice(itertools.chain.from_iterable(epochs), max(0, last - self.step))
-        for self.step, loss in train_steps(batches, seeded, parameters, optimisers, self.step):
-            yield self.step, loss
+        for step, loss in train_steps(batches, seeded, parameters, optimisers, self.step):
+            self.step = step
+            yield step, loss
 
     def reseed(self, *draw: int) -> None:
         """Ranks must not draw the same dropout masks."""

@@ -33,6 +33,9 @@ def train_steps(
         loss = loss_share(batch)
         # TorchRec divides the tables' gradients by the number of ranks.
         (loss * ranks).backward()
+        for parameter in parameters:
+            if parameter.grad is None:  # This rank's rows did not use it, but another's may have.
+                parameter.grad = torch.zeros_like(parameter)
         if ranks > 1:
             gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
             torch._foreach_div_(gradients, ranks)

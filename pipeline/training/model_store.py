@@ -1,8 +1,9 @@
 """`model/`: a network and its encoders as safetensors and plain data."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import safetensors.torch
@@ -22,22 +23,30 @@ MANIFEST = "model.json"
 _FILE_BYTES = 2**28
 
 
-def save_model(network: Network, about: dict[str, Any], folder: Location) -> None:
-    """Each rank writes its own shards. The manifest comes last, so a folder that has one is whole."""
-    world, written = network.world, []
+def save_model(
+    network: Network, about: dict[str, Any], folder: Location, accumulators: Sequence[torch.Tensor] = ()
+) -> None:
+    """Each rank writes its own shards, and their `accumulators` for a warm start.
+
+    The manifest comes last, so a folder that has one is whole.
+    """
+    world, written = network.world, list[dict[str, Any]]()
     world.from_leader(folder.delete)
-    for shard in network.tables.shards:
+    for shard, accumulator in zip_longest(network.tables.shards, accumulators):
         rows = _FILE_BYTES // (4 * shard.weights.shape[1])
         for start in range(0, len(shard.weights) * (world.leads or not shard.replicated), rows):
             block, corner = shard.weights[start : start + rows], (shard.first_row + start, shard.first_column)
             entry = {"table": shard.table, "first_row": corner[0], "first_column": corner[1], "rows": len(block)}
             file = f"tables/{shard.table}@{corner[0]}-{corner[1]}.safetensors"
-            written.append(entry | {"file": file, "sha256": _write({"weight": block}, folder / file)})
+            written.append(entry | {"file": file, "sha256": write_tensors({"weight": block}, folder / file)})
+            if accumulator is not None:
+                state = {"summed_squares": accumulator[start : start + rows]}
+                written[-1]["adagrad_sha256"] = write_tensors(state, folder / _adagrad_file(file))
     shards = sorted((entry for of_rank in world.gather(written) for entry in of_rank), key=lambda entry: entry["file"])
 
     def finish() -> None:
         network.schema.save(folder / "schema.yaml")
-        dense = _write(network.model.state_dict(), folder / "dense.safetensors")
+        dense = write_tensors(network.model.state_dict(), folder / "dense.safetensors")
         manifest = {"model": network.settings, **about, "dense_sha256": dense, "shards": shards}
         save_document(folder / MANIFEST, {"id": digest(manifest, network.schema.fingerprint)} | manifest)
 
@@ -53,21 +62,41 @@ class StoredModel:
     @classmethod
     def open(cls, folder: Location, command: str) -> "StoredModel":
         """`command` is the one that trains the wanted kind of model."""
-        manifest = _manifest(folder)
+        if not (folder / MANIFEST).exists():
+            raise FieldcutError(f"{folder} holds no model. Give the model/ folder of a finished run.")
+        manifest = load_document(folder / MANIFEST)
         if manifest.get("command", "train") != command:
             use = "recommend" if command == "train" else "predict"
             raise FieldcutError(f"{folder} holds another kind of model. Use it with `fieldcut {use}`.")
         return cls(folder, manifest, Schema.load(folder / "schema.yaml"))
 
+    def click_settings(self, allow: str | None) -> dict[str, Any]:
+        """A user's own model class may be imported only if `allow` names it."""
+        settings = self.manifest["model"]
+        if settings["name"] == OWN_MODEL and allow != settings["target"]:
+            raise FieldcutError(
+                f"{self.folder} needs the class {settings['target']}, whose code would run. "
+                f"If you trust it, add allow_model={settings['target']}"
+            )
+        if settings["name"] not in (*MODELS, OWN_MODEL):
+            raise FieldcutError(f"{self.folder} holds a '{settings['name']}' model, unknown here. Upgrade fieldcut.")
+        return settings
+
     def dense(self) -> dict[str, torch.Tensor]:
-        return self._read("dense.safetensors", self.manifest["dense_sha256"])
+        return self.read("dense.safetensors", self.manifest["dense_sha256"])
 
     def blocks(self, table: str, first_row: int = 0, stop_row: float = float("inf")) -> Iterator[Shard]:
         """The stored parts of a table that reach into the given rows."""
         for entry in self.manifest["shards"]:
             if entry["table"] == table and first_row - entry["rows"] < entry["first_row"] < stop_row:
-                weights = self._read(entry["file"], entry["sha256"])["weight"]
+                weights = self.read(entry["file"], entry["sha256"])["weight"]
                 yield Shard(table, entry["first_row"], entry["first_column"], weights)
+
+    def accumulators(self, table: str) -> Iterator[torch.Tensor]:
+        """One for each of the table's `blocks`, as for a batch of one row."""
+        for entry in self.manifest["shards"]:
+            if entry["table"] == table:
+                yield self.read(_adagrad_file(entry["file"]), entry["adagrad_sha256"])["summed_squares"]
 
     def fill(self, network: Network) -> None:
         network.model.load_state_dict(self.dense())
@@ -75,7 +104,7 @@ class StoredModel:
             for block in self.blocks(shard.table, shard.first_row, shard.first_row + len(shard.weights)):
                 _overlap(shard, block).copy_(_overlap(block, shard))
 
-    def _read(self, file: str, sha256: str) -> dict[str, torch.Tensor]:
+    def read(self, file: str, sha256: str) -> dict[str, torch.Tensor]:
         try:
             data = (self.folder / file).read_bytes()
             if hashlib.sha256(data).hexdigest() != sha256:
@@ -87,35 +116,18 @@ class StoredModel:
             ) from None
 
 
-def model_id(folder: Location) -> str:
-    """It changes with any weight or encoder."""
-    return _manifest(folder)["id"]
-
-
-def load_click_model(folder: Location, world: World, allow: str | None = None) -> tuple[ClickNetwork, StoredModel]:
-    """The network, placed for this world. A user's own model class is imported only if `allow` names it."""
-    stored = StoredModel.open(folder, "train")
-    settings = stored.manifest["model"]
-    if settings["name"] == OWN_MODEL:
-        if allow != settings["target"]:
-            raise FieldcutError(
-                f"{folder} needs the class {settings['target']}, whose code would run. "
-                f"If you trust it, add allow_model={settings['target']}"
-            )
-    elif settings["name"] not in MODELS:
-        raise FieldcutError(f"{folder} holds a '{settings['name']}' model, unknown here. Upgrade fieldcut.")
-    network = ClickNetwork(stored.schema, settings, stored.manifest["base_logit"], world)
+def load_click_model(stored: StoredModel, world: World, allow: str | None) -> ClickNetwork:
+    """The network, placed for this world."""
+    network = ClickNetwork(stored.schema, stored.click_settings(allow), stored.manifest["base_logit"], world)
     stored.fill(network)
-    return network, stored
+    return network
 
 
-def _manifest(folder: Location) -> dict[str, Any]:
-    if not (folder / MANIFEST).exists():
-        raise FieldcutError(f"{folder} holds no model. Give the model/ folder of a finished run.")
-    return load_document(folder / MANIFEST)
+def _adagrad_file(table_file: str) -> str:
+    return f"adagrad/{table_file.removeprefix('tables/')}"
 
 
-def _write(tensors: dict[str, torch.Tensor], location: Location) -> str:
+def write_tensors(tensors: dict[str, torch.Tensor], location: Location) -> str:
     data = safetensors.torch.save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
     location.write_bytes(data)
     return hashlib.sha256(data).hexdigest()

@@ -22,7 +22,10 @@ _SEEDED_ROWS = 2**16
 
 
 class Network:
-    """`build` makes the model from the tables. Embeddings start with standard `deviation`."""
+    """`build` makes the model from the tables. Embeddings start with standard `deviation`.
+
+    `tables` makes another kind of tables from their configs.
+    """
 
     def __init__(
         self,
@@ -33,9 +36,13 @@ class Network:
         world: World,
         seed: int,
         training: TableTraining | None,
+        tables: Callable[[list[Any]], Any] | None = None,
     ) -> None:
         self.schema, self.settings, self.world = schema, dict(settings), world
-        self.tables = Tables(schema.configs(), schema.weighted, world, training or TableTraining())
+        configs = schema.configs()
+        self.tables: Tables = (
+            tables(configs) if tables else Tables(configs, schema.weighted, world, training or TableTraining())
+        )
         by_name = {table.name: table for table in schema.tables}
         for shard in self.tables.shards if training else ():
             if table := by_name.get(shard.table):
@@ -70,12 +77,13 @@ class ClickNetwork(Network):
         world: World,
         seed: int = 0,
         training: TableTraining | None = None,
+        tables: Callable[[list[Any]], Any] | None = None,
     ) -> None:
         def build(tables: Tables) -> nn.Module:
             kind, options = model_class(settings)
             return kind(tables.configs, **options)
 
-        super().__init__(schema_for(schema, settings), settings, build, _CLICK_DEVIATION, world, seed, training)
+        super().__init__(schema_for(schema, settings), settings, build, _CLICK_DEVIATION, world, seed, training, tables)
         self.base_logit = base_logit
 
     def head(self, pooled: KeyedTensor, training: bool = False, bf16: bool = False) -> torch.Tensor:

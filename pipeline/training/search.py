@@ -10,10 +10,10 @@ from fieldcut.configs.compose import named_settings
 from fieldcut.configs.jobs import SearchJob
 from fieldcut.pipeline.data.schema import Schema
 from fieldcut.pipeline.report.console import progress, say
-from fieldcut.pipeline.training.holdout import Holdout
 from fieldcut.pipeline.storage import digest
 from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.pipeline.training.click_learner import ClickLearner
+from fieldcut.pipeline.training.holdout import Holdout
 from fieldcut.pipeline.training.trials import Trials
 from fieldcut.selection.budget import Budget
 from fieldcut.selection.costs import Costs
@@ -66,7 +66,9 @@ def make_probes(learner: ClickLearner, valid: Holdout) -> list[Probe]:
     ]
 
 
-def run_search(learner: ClickLearner, valid: Holdout, selector: Selector, checkpoints: Checkpoints) -> tuple[Search, float]:
+def run_search(
+    learner: ClickLearner, valid: Holdout, selector: Selector, checkpoints: Checkpoints
+) -> tuple[Search, float]:
     """The search, and the seconds that it took."""
     started, average = time.perf_counter(), learner.weight_average()
     if stored := checkpoints.restore(learner, average, []):

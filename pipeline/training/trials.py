@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from fieldcut.configs.jobs import TrainJob
+from fieldcut.configs.jobs import ClickJob
 from fieldcut.configs.model_settings import ModelSettings
 from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.schema import Schema
@@ -19,7 +19,7 @@ from fieldcut.pipeline.storage import Location, digest
 from fieldcut.pipeline.training.click_learner import ClickLearner
 from fieldcut.pipeline.training.fitting import Validation
 from fieldcut.pipeline.training.holdout import Holdout
-from fieldcut.pipeline.training.model_store import model_id, save_model
+from fieldcut.pipeline.training.model_store import StoredModel, save_model
 from fieldcut.pipeline.training.network import ClickNetwork
 from fieldcut.pipeline.training.trial_store import SCORES, Trial, TrialStore
 from fieldcut.pipeline.training.warm_start import warm_start
@@ -28,13 +28,19 @@ from fieldcut.selection import metrics
 
 class Trials:
     def __init__(
-        self, dataset: Dataset, job: TrainJob, world: World, folders: Sequence[Location], keep_scores: bool = True
+        self,
+        dataset: Dataset,
+        job: ClickJob,
+        world: World,
+        folders: Sequence[Location],
+        keep_scores: bool = True,
+        start: StoredModel | None = None,
     ) -> None:
         self.dataset, self._job, self._world, self._keep_scores = dataset, job, world, keep_scores
         self.store = TrialStore(folders, job, world)
         self.valid = Holdout(dataset, "valid", world, job.train.validation_rows)
         self.test = Holdout(dataset, "test", world)
-        self._start = [model_id(Location.of(job.warm_start))] if job.warm_start else []
+        self._start = start
 
     def of_model(self, model: ModelSettings) -> "Trials":
         """The same rows and folders, for another model."""
@@ -44,12 +50,12 @@ class Trials:
 
     def learner(self, schema: Schema, seed: int) -> ClickLearner:
         learner = ClickLearner(self.dataset, schema, self._job, seed, self._world)
-        if self._job.warm_start:
-            warm_start(learner.network, Location.of(self._job.warm_start))
+        if self._start:
+            warm_start(learner, self._start)
         return learner
 
     def get(self, schema: Schema, seed: int, title: str, with_model: bool = False) -> Trial:
-        key = digest(self.dataset.key, schema.fingerprint, self._job.model, self._job.train, seed, *self._start)
+        key = digest(self.dataset.key, schema.fingerprint, self._job.model, self._job.train, seed)
         title = f"{title}, seed {seed}"
         return self.store.get(key, with_model, lambda place: self._train(schema, seed, title, with_model, place))
 
@@ -78,7 +84,12 @@ class Trials:
         }
         if with_model:
             about = {"base_logit": network.base_logit, "reading": self.dataset.reading}
-            save_model(network, about | {"expected": self.dataset.expected(network.schema)}, place / "model")
+            save_model(
+                network,
+                about | {"expected": self.dataset.expected(network.schema)},
+                place / "model",
+                [state * learner.batch_size**2 for state in learner.accumulators()],
+            )
         if self._keep_scores and self._world.leads:
             (place / SCORES).write_bytes(safetensors.numpy.save(scores))
         say(

@@ -13,8 +13,8 @@ from fieldcut.pipeline.budgeting import plan_budget
 from fieldcut.pipeline.data.demo import USELESS, demo_rows
 from fieldcut.pipeline.storage import Location
 from fieldcut.pipeline.training.checkpoints import Checkpoints
-from fieldcut.pipeline.training.holdout import Holdout
 from fieldcut.pipeline.training.click_learner import ClickLearner
+from fieldcut.pipeline.training.holdout import Holdout
 from fieldcut.pipeline.training.search import run_search
 from fieldcut.selection.registry import SELECTORS
 from fieldcut.selection.tables import load_tables

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from benchmarks.planted import planted_rows
-from tests.helpers import QUICK, write
+from fieldcut.pipeline.logs.demo import demo_log
+from tests.helpers import QUICK, SMALL_SEQUENCE, write
 
 MARKUP = ["<script>alert(1)</script>", '"><img src=x onerror=alert(2)>', "$a_{b$ & [bold]", "</text></svg>日本"]
 
@@ -70,3 +71,15 @@ def test_a_study_page_draws_each_table_and_chart(run, open_report, clicks, tmp_p
     assert page.locator("#selectors td:first-child").all_inner_texts() == ["all fields", "random", "shark"]
     assert {"random", "shark"} <= set(page.locator("#curves text").all_text_contents())
     assert all(chart.bounding_box()["height"] > 100 for chart in page.locator("figure > svg").all())
+
+
+def test_a_next_item_report_draws_expressions_with_markup_in_their_items(run, open_report, tmp_path):
+    rows = demo_log(200)
+    rows = rows.set_column(1, "item_id", [[f"</text><img src=x>$^{item}$" for item in rows["item_id"].to_pylist()]])
+    result = run("manas", f"data.path={write(tmp_path / 'log.parquet', rows)}", *SMALL_SEQUENCE, out=tmp_path / "run")
+    page = open_report(tmp_path / "run")
+    assert page.locator(".tree figcaption").all_inner_texts() == [
+        each["text"] for each in result["expressions"]["examples"]
+    ]
+    assert {"AND", "OR"} & set(page.locator(".tree text").all_text_contents()) and page.locator("img").count() == 0
+    assert page.locator("td:first-child").all_inner_texts()[:2] == ["full ranking", "99 negatives"]

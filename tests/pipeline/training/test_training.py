@@ -12,8 +12,8 @@ from fieldcut.pipeline.budgeting import plan_budget
 from fieldcut.pipeline.data.batches import Loader, jagged
 from fieldcut.pipeline.data.demo import demo_rows
 from fieldcut.pipeline.data.encode import Bags
-from fieldcut.pipeline.training.holdout import Holdout
 from fieldcut.pipeline.training.click_learner import ClickLearner
+from fieldcut.pipeline.training.holdout import Holdout
 from fieldcut.pipeline.training.loop import train_steps
 from fieldcut.pipeline.training.search import make_probes
 from fieldcut.selection.registry import SELECTORS
@@ -34,7 +34,8 @@ def whole_state(learner):
     tensors += [shard.tensor for state in network.tables.optimiser_state().values() for shard in state.local_shards()]
     tensors += [*network.model.state_dict().values(), *(parameter.grad for parameter in network.model.parameters())]
     return [
-        tensor.clone() for tensor in tensors + [t for state in learner.optimisers[0].state.values() for t in state.values()]
+        tensor.clone()
+        for tensor in tensors + [t for state in learner.optimisers[0].state.values() for t in state.values()]
     ]
 
 

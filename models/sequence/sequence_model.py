@@ -1,0 +1,64 @@
+"""What the pipeline expects of a next-item model, and the first layer that most of them share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from fieldcut.models.layers import Dropout
+
+
+@dataclass(frozen=True)
+class History:
+    """`items` is [rows, n, width], oldest first. A row of fewer than n items starts with zeros."""
+
+    items: torch.Tensor
+    lengths: torch.Tensor
+
+    @cached_property
+    def present(self) -> torch.Tensor:
+        """[rows, n]"""
+        return torch.arange(self.items.shape[1], 0, -1, device=self.lengths.device) <= self.lengths[:, None]
+
+
+class SequenceModel(nn.Module):
+    """Built as `Model(width, history, **options)`. `forward` maps a `History` to queries, [rows, any width]."""
+
+    @staticmethod
+    def item_deviation(options: Mapping[str, Any]) -> float:
+        """The standard deviation that item embeddings start with."""
+        return 0.05
+
+    def keys(self, items: torch.Tensor) -> torch.Tensor:
+        """The part of scoring that depends on the candidates alone."""
+        return items
+
+    def scores(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        """[rows, candidates], for keys that all rows share, [candidates, width], or each row's own."""
+        return queries @ keys.T if keys.dim() == 2 else (keys @ queries[:, :, None])[:, :, 0]
+
+    def queries_and_penalty(self, history: History, candidates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """For training. The penalty is added to the batch's summed loss."""
+        return self(history), history.items.new_zeros(())
+
+
+class Events(nn.Module):
+    """Items with their positions, counted back from the newest: [rows, n, width], with zeros for padding."""
+
+    def __init__(self, width: int, history: int, dropout: float) -> None:
+        super().__init__()
+        self.positions = nn.Parameter(torch.zeros(history, width))
+        self.norm, self.dropout = nn.LayerNorm(width), Dropout(dropout)
+
+    def forward(self, history: History) -> torch.Tensor:
+        slots, events = self.present(history)
+        return events.new_zeros(history.items.shape).flatten(0, 1).index_copy(0, slots, events).view_as(history.items)
+
+    def present(self, history: History) -> tuple[torch.Tensor, torch.Tensor]:
+        """Only the items that are there, with their places among rows x n."""
+        slots = history.present.flatten().nonzero()[:, 0]
+        items = history.items.flatten(0, 1).index_select(0, slots)
+        return slots, self.dropout(self.norm(items + self.positions.index_select(0, slots % len(self.positions))))

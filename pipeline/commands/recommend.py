@@ -1,0 +1,70 @@
+"""`fieldcut recommend`: the top k unseen items for each user of a raw log."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from fieldcut import FieldcutError
+from fieldcut.configs.compose import from_plain
+from fieldcut.configs.jobs import RecommendJob
+from fieldcut.configs.sequence_settings import LogSettings
+from fieldcut.pipeline.cache import Cache
+from fieldcut.pipeline.data.files import find_files
+from fieldcut.pipeline.logs.log_dataset import id_type
+from fieldcut.pipeline.logs.timelines import SortedLog, Timelines, open_log
+from fieldcut.pipeline.report.console import progress, say
+from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.serving.output import MODEL_KEY, Output, beside
+from fieldcut.pipeline.serving.placing import in_step, scoring_world
+from fieldcut.pipeline.serving.recommender import USERS_PER_BATCH, Recommender
+from fieldcut.pipeline.storage import Location
+from fieldcut.pipeline.training.model_store import StoredModel
+
+_NOBODY = Timelines(pa.nulls(0), np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0))
+
+
+def run(job: RecommendJob, world: World) -> None:
+    stored, cache = StoredModel.open(Location.of(job.model_dir), "manas"), Cache(job.cache)
+    settings, model = from_plain(LogSettings, stored.manifest["reading"]), stored.manifest["id"]
+    if clash := {settings.user, settings.item} & {"rank", "score", "expression"}:
+        raise FieldcutError(f"The log's column '{clash.pop()}' has the name of an output column. Rename it.")
+    files = beside(find_files(job.input, settings.pattern), job.output)
+    source = open_log(files, settings, cache, world.machine)
+    recommender = Recommender(job.model_dir, world=scoring_world(stored.schema, world, job.sharded))
+    columns = [column.with_name(settings.item) if column.name == "item" else column for column in recommender.schema]
+    schema = pa.schema([(settings.user, id_type(source, settings.user)), *columns], {MODEL_KEY: model})
+
+    with cache.scratch() as scratch:
+        log = SortedLog(source, settings, recommender.network.vocabulary, scratch, world.machine)
+        signature = world.from_leader(lambda: (model, job.k, [file.identity for file in files]))
+        output = Output(job.output, [""] * log.groups, schema, signature, world)
+        with output.claimed() as missing:
+            work = _recommend_parts(recommender, log, output, schema, list(world.share(missing)), job.k)
+            for _ in in_step(work, recommender.network.world, lambda: recommender.top(_NOBODY, 0, job.k)):
+                pass
+            counts = sum(map(Counter, output.notes()), Counter[str]())
+            output.publish({"model": model, "users": counts["users"]})
+    if counts["cold"]:
+        say(f"Warning: {counts['cold']:,} users have no item that the model knows, and get the commonest.", "yellow")
+    say(f"Recommended up to {job.k} items each to {counts['users']:,} users with model {model} into {output.location}")
+
+
+def _recommend_parts(
+    recommender: Recommender, log: SortedLog, output: Output, schema: pa.Schema, groups: list[int], k: int
+) -> Iterator[None]:
+    """Yields before each batch of lookups."""
+    for group in groups:
+        timelines = log.group(group)
+        counts = {"users": len(timelines.users), "cold": int(np.sum(np.diff(timelines.starts) == 0))}
+        firsts = range(0, len(timelines.users), USERS_PER_BATCH)
+        with (
+            output.part(group, counts) as writer,
+            progress(f"Part {group + 1} of {log.groups}", len(firsts)) as advance,
+        ):
+            for first in firsts:
+                yield
+                users, rows = recommender.top(timelines, first, k)
+                writer.write_table(pa.table([timelines.users.take(users), *rows.columns], schema.names).cast(schema))
+                advance()

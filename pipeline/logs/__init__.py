@@ -1,0 +1,1 @@
+"""Interaction logs: from raw rows to each user's timeline, to windows, to batches."""

@@ -1,0 +1,58 @@
+"""What is said about a log and about a trained next-item model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fieldcut.pipeline.logs.log_dataset import LogDataset
+from fieldcut.pipeline.logs.protocols import NAMES
+from fieldcut.pipeline.report.console import say
+from fieldcut.pipeline.report.findings import Chart, Findings, Series, Table
+from fieldcut.pipeline.sequences.ranking import METRICS
+
+CANDIDATES = {"full": "full ranking", "sampled": "99 negatives"}
+
+
+def show_log(dataset: LogDataset, generated: bool) -> None:
+    if generated:
+        say("No data was given, so this runs on a generated log.")
+    counts, rows = dataset.counts, dataset.summary()["rows"]
+    say(
+        f"{counts['interactions']:,} interactions of {counts['users']:,} users with {len(dataset.vocabulary):,} items. "
+        f"Under {NAMES[dataset.protocol]}: {rows['train']:,} training, {rows['reward'] + rows['valid']:,} validation "
+        f"and {rows['test']:,} test rows."
+    )
+    if counts["repeats"]:
+        say(f"Left out {counts['repeats']:,} repeats of a user's earlier item; data.repeats=keep keeps them.")
+    if counts["incomplete"]:
+        say(f"Left out {counts['incomplete']:,} rows that lack a user or an item.")
+    if (tied := counts["tied"] / counts["interactions"]) > 0.05:
+        say(f"Warning: {tied:.0%} of the interactions tie with the one before, and take an arbitrary order.", "yellow")
+
+
+def validation_series(label: str, record: Mapping[str, Any], metric: str) -> Series:
+    history = record["training"]["history"]
+    return Series(label, [point["epoch"] for point in history], [point[metric] for point in history])
+
+
+def sequence_findings(result: Mapping[str, Any]) -> Findings:
+    test = result["test"]
+    rows: list[list[Any]] = [[label, *(test[key][name] for name in METRICS)] for key, label in CANDIDATES.items()]
+    note = ""
+    if draws := test.get("sampled_architectures"):
+        rows.append([f"the same, {draws['draws']} draws", *(list(draws[name].values()) for name in METRICS)])
+        note = "The first two rows use each user's likeliest expression. The last samples them: mean ± deviation."
+    columns = {"Ranked among": ""} | dict.fromkeys(map(str.upper, METRICS), ".4f")
+    tables = [Table(f"{result['model']} on test rows, under {NAMES[result['protocol']]}", columns, rows, note)]
+    if found := result.get("expressions"):
+        note = (
+            "0 means that a law holds, 1 that its sides are unrelated, and 2 that they are opposed. Of the "
+            "steps {or_share:.0%} are OR, and {not_share:.0%} of the operands are negated. {rows:,} histories of "
+            "{items} items got {expressions:,} different expressions."
+        ).format(**found, **found["variety"])
+        tables.append(Table("Laws of logic", {"Law": "", "Violation": ".2f"}, list(found["laws"].items()), note))
+    series = [
+        validation_series(label, result, f"{key}/ndcg@10")
+        for key, label in CANDIDATES.items()
+        if f"{key}/ndcg@10" in result["valid"]
+    ]
+    return Findings(tables, [Chart(f"Validation rows, {series[0].label}", "Epoch", "NDCG@10", series[:1])])

@@ -1,0 +1,1 @@
+"""Use a trained model: from Python, in batch, or exported."""

@@ -1,0 +1,76 @@
+"""A click model as an ONNX graph from encoded ids to click probabilities. Running it needs no TorchRec."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
+from torchrec.sparse.jagged_tensor import KeyedTensor
+
+from fieldcut.pipeline.data.encode import Bags
+from fieldcut.pipeline.data.values import Array
+from fieldcut.pipeline.training.network import ClickNetwork
+
+# One ONNX file holds under 2 GiB. Larger weights go to a second file.
+_INLINE_BYTES = 2**30
+
+
+class _Graph(nn.Module):
+    """Each field comes as ids and weights, both [rows, any length], padded with weight 0."""
+
+    def __init__(self, network: ClickNetwork) -> None:
+        super().__init__()
+        self.model, self._base_logit = network.model, network.base_logit
+        self._configs, self._fields = network.tables.configs, list(network.schema.fields)
+        self.tables = nn.ModuleList(nn.Embedding.from_pretrained(shard.weights) for shard in network.tables.shards)
+
+    def forward(self, inputs: list[torch.Tensor]) -> torch.Tensor:
+        ids, weights = (dict(zip(self._fields, inputs[start::2], strict=True)) for start in (0, 1))
+        pooled = [
+            (table(ids[name]) * weights[name][:, :, None]).sum(1)
+            for table, config in zip(self.tables, self._configs, strict=True)
+            for name in config.feature_names
+        ]
+        keys = [key for keys in get_embedding_names_by_table(self._configs) for key in keys]
+        values = KeyedTensor(keys, [part.shape[1] for part in pooled], torch.cat(pooled, 1))
+        return (self.model(values) + self._base_logit).sigmoid()
+
+
+def onnx_inputs(bags: Mapping[str, Bags], start: int, stop: int) -> dict[str, Array]:
+    inputs: dict[str, Array] = {}
+    for name, field in bags.items():
+        lengths = np.diff(field.offsets[start : stop + 1])
+        used, part = np.arange(lengths.max(initial=1)) < lengths[:, None], slice(*field.offsets[[start, stop]])
+        ids, weights = np.zeros(used.shape, np.int64), np.zeros(used.shape, np.float32)
+        ids[used], weights[used] = field.ids[part], 1 if field.weights is None else field.weights[part]
+        inputs |= {f"{name}.ids": ids, f"{name}.weights": weights}
+    return inputs
+
+
+def save_onnx(network: ClickNetwork, path: Path) -> None:
+    """The network's tables must be whole and on the CPU."""
+    fields, rows = network.schema.fields, torch.export.Dim("rows")
+    example = [
+        torch.ones(3, 2, dtype=dtype) * bool(dtype.is_floating_point)
+        for _ in fields
+        for dtype in (torch.long, torch.float)
+    ]
+    lengths = [torch.export.Dim(f"length{number}") for number in range(len(fields))]
+    large = sum(shard.weights.nbytes for shard in network.tables.shards) > _INLINE_BYTES
+    with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            _Graph(network).eval(),
+            (example,),
+            path,
+            input_names=[f"{name}.{part}" for name in fields for part in ("ids", "weights")],
+            output_names=["score"],
+            dynamic_shapes=([{0: rows, 1: length} for length in lengths for _ in range(2)],),
+            external_data=large,
+            verbose=False,
+        )

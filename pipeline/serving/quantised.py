@@ -1,0 +1,72 @@
+"""A click model whose tables are int8, through TorchRec's quantisation: one byte a value, and four more a row."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.modules.embedding_configs import DataType
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
+
+from fieldcut.pipeline.runtime.planning import buildable
+from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.storage import Location, digest, save_document
+from fieldcut.pipeline.training.model_store import MANIFEST, StoredModel, write_tensors
+from fieldcut.pipeline.training.network import ClickNetwork
+
+_DENSE = "dense.safetensors"
+
+
+class QuantisedTables:
+    """Whole on every rank. The pooled output stays in float."""
+
+    shards = ()
+
+    def __init__(self, stored: StoredModel, configs: list[Any], device: torch.device) -> None:
+        from torchrec.quant.embedding_modules import EmbeddingBagCollection
+
+        self.configs = buildable(configs)
+        files = {entry["table"]: stored.read(entry["file"], entry["sha256"]) for entry in stored.manifest["shards"]}
+        self._module = EmbeddingBagCollection(
+            [dataclasses.replace(config, data_type=DataType.INT8) for config in self.configs],
+            stored.schema.weighted,
+            device,
+            table_name_to_quantized_weights={
+                name: (file["weight"], file["scale_and_bias"]) for name, file in files.items()
+            },
+            # By default rows are padded to 16 bytes, which a GPU's kernel needs.
+            row_alignment=1 if device.type == "cpu" else 16,
+        )
+
+    def __call__(self, features: KeyedJaggedTensor, rows: int) -> KeyedTensor:
+        pooled = self._module(features)
+        return KeyedTensor(pooled.keys(), pooled.length_per_key(), pooled.values()[:rows])
+
+
+def load_quantised(stored: StoredModel, world: World, allow: str | None) -> ClickNetwork:
+    network = ClickNetwork(
+        stored.schema,
+        stored.click_settings(allow),
+        stored.manifest["base_logit"],
+        World.alone(world.device),
+        tables=lambda configs: QuantisedTables(stored, configs, world.device),
+    )
+    stored.fill(network)
+    return network
+
+
+def save_quantised(network: ClickNetwork, stored: StoredModel, folder: Location) -> None:
+    """A model folder like the original's. The network's tables must be whole."""
+    from torchrec.quant.embedding_modules import quantize_state_dict
+
+    shards = []
+    for shard in network.tables.shards:
+        holder, quantised = nn.ModuleDict({"table": nn.Embedding.from_pretrained(shard.weights)}), dict[str, Any]()
+        quantize_state_dict(holder, quantised, {"table": DataType.INT8})
+        file = f"tables/{shard.table}.safetensors"
+        sha256 = write_tensors(dict(zip(("weight", "scale_and_bias"), quantised["table"], strict=True)), folder / file)
+        shards.append({"table": shard.table, "file": file, "sha256": sha256})
+    network.schema.save(folder / "schema.yaml")
+    (stored.folder / _DENSE).copy_to(folder / _DENSE)
+    changed = {"id": digest(stored.manifest["id"], "int8"), "quantised": "int8", "shards": shards}
+    save_document(folder / MANIFEST, stored.manifest | changed)

@@ -1,0 +1,75 @@
+"""Click probabilities for raw rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fieldcut import FieldcutError
+from fieldcut.configs.checks import suggest
+from fieldcut.pipeline.data.batches import jagged, scoring_rows
+from fieldcut.pipeline.data.encode import Bags, encode_field
+from fieldcut.pipeline.data.values import Array, blaming
+from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.serving.quantised import load_quantised
+from fieldcut.pipeline.storage import Location
+from fieldcut.pipeline.training.model_store import StoredModel, load_click_model
+
+
+class Scorer:
+    """A `model/` folder, or its int8 export, in this process. It needs no process group.
+
+    A model of the user's own class loads only if `allow_model` names that class.
+    """
+
+    def __init__(
+        self, folder: str | Path, device: str = "cpu", allow_model: str | None = None, world: World | None = None
+    ) -> None:
+        self.stored = StoredModel.open(Location.of(folder), "train")
+        world = world or World.alone(device)
+        load = load_quantised if self.stored.manifest.get("quantised") else load_click_model
+        self.network = load(self.stored, world, allow_model)
+        self.schema, self.id = self.network.schema, self.stored.manifest["id"]
+
+    @property
+    def columns(self) -> list[str]:
+        """The raw columns that the model reads."""
+        return self.schema.columns
+
+    def score(self, rows: pa.Table | Sequence[Mapping[str, Any]]) -> Array:
+        """One probability per row of an Arrow table, or per dict."""
+        table = self._table(rows)
+        return np.concatenate([np.empty(0), *map(self.score_batch, self.batches(self.encode(table), len(table)))])
+
+    def encode(self, rows: pa.Table) -> dict[str, Bags]:
+        schema = self.schema
+        return {
+            name: Bags.of(encode_field(name, schema, rows), schema.table_of[name].num_embeddings)
+            for name in schema.fields
+        }
+
+    def batches(self, bags: Mapping[str, Bags], rows: int) -> Iterator[tuple[Mapping[str, Bags], int, int]]:
+        size = scoring_rows(self.schema)
+        return ((bags, start, min(start + size, rows)) for start in range(0, rows, size))
+
+    def score_batch(self, batch: tuple[Mapping[str, Bags], int, int]) -> Array:
+        (bags, start, stop), world = batch, self.network.world
+        capacity = scoring_rows(self.schema) if world.size > 1 else stop - start
+        features = jagged(bags, start, stop, capacity, self.schema.weighted, world.device)
+        return self.network.predict(features, stop - start).cpu().numpy()
+
+    def _table(self, rows: pa.Table | Sequence[Mapping[str, Any]]) -> pa.Table:
+        if isinstance(rows, Sequence):
+            columns, given = {}, {key for row in rows for key in row}
+            for name in given.intersection(self.columns):
+                with blaming(name, "Give its values one type."):
+                    columns[name] = pa.array([row.get(name) for row in rows])
+        else:
+            columns = {name: rows[name] for name in rows.column_names}
+            given = set(columns)
+        for name in self.columns:
+            if name not in given and len(rows) and name not in self.stored.manifest["reading"]["fields"]:
+                raise FieldcutError(f"The rows have no column '{name}', which the model needs. {suggest(name, given)}")
+        return pa.table({name: columns.get(name, pa.nulls(len(rows))) for name in self.columns})
