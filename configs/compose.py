@@ -1,6 +1,8 @@
 """Turn command-line overrides into a job's typed settings."""
 
 import dataclasses
+import itertools
+import os
 import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +13,7 @@ import yaml
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
@@ -24,7 +27,9 @@ from fieldcut.configs.selection_settings import SELECTION_SETTINGS
 from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
 
 T = TypeVar("T")
-_FIELDS, _PRICES = "data.fields", "budget.prices"
+_FIELDS, _PRICES, _OPTIONS = "data.fields", "budget.prices", "model.options"
+# A folder of the user's own presets. It travels in the environment, since workers compose settings too.
+CONFIG_DIR_VARIABLE = "FIELDCUT_CONFIG_DIR"
 
 
 def compose_job(command: str, overrides: Sequence[str], inherited: Mapping[str, Any] | None = None) -> Job:
@@ -44,7 +49,7 @@ def compose_job(command: str, overrides: Sequence[str], inherited: Mapping[str, 
     _register()
     try:
         with initialize_config_module("fieldcut.configs", version_base="1.3"):
-            config = compose(kind, [f"{groups[key]}={name}" for key, name in chosen.items()])
+            config = compose(kind, [*_search_path(), *(f"{groups[key]}={name}" for key, name in chosen.items())])
         OmegaConf.set_struct(config, False)
         config.merge_with(_literal(inherited))
         known = dict(_leaves(config))
@@ -79,6 +84,21 @@ def with_model(study: SequenceStudyJob, words: str) -> ManasJob:
     return ManasJob(**shared, model=own.model, train=own.train)
 
 
+def sweep(overrides: Sequence[str]) -> list[list[str]]:
+    """Every combination of the values that Hydra's grammar reads as sweeps: `a,b`, `range(1,4)` or `choice(a,b)`."""
+
+    def values(override: str) -> list[str]:
+        try:
+            parsed = OverridesParser.create().parse_override(override)
+        except HydraException:
+            return [override]  # A path, perhaps.
+        if parsed.is_discrete_sweep():
+            return [f"{_split(override)[0]}={value}" for value in parsed.sweep_string_iterator()]
+        return [override]
+
+    return [list(words) for words in itertools.product(*map(values, overrides))]
+
+
 def as_plain(settings: Any) -> dict[str, Any]:
     """Settings as plain data."""
     return {key: value for key, value in dataclasses.asdict(settings).items() if key != "defaults"}
@@ -86,6 +106,14 @@ def as_plain(settings: Any) -> dict[str, Any]:
 
 def from_plain(kind: type[T], plain: Mapping[str, Any]) -> T:
     return typing.cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), plain)))
+
+
+def _search_path() -> list[str]:
+    if not (folder := os.environ.get(CONFIG_DIR_VARIABLE)):
+        return []
+    if not Path(folder).is_dir():
+        raise FieldcutError(f"--config-dir {folder} is not a folder. Check the path.")
+    return [f"hydra.searchpath=[{QuotedString(f'file://{Path(folder).absolute()}', Quote.single).with_quotes()}]"]
 
 
 def _register() -> None:
@@ -117,7 +145,7 @@ def _leaves(config: DictConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _is_entry(key: str) -> bool:
-    return key.startswith((f"{_FIELDS}.", f"{_PRICES}."))
+    return key.startswith((f"{_FIELDS}.", f"{_PRICES}.", f"{_OPTIONS}."))
 
 
 def _holds_text(hint: Any) -> bool:
@@ -127,7 +155,7 @@ def _holds_text(hint: Any) -> bool:
 def _set(config: DictConfig, key: str, value: str, known: Mapping[str, Any], command: str) -> None:
     if key not in known and not (_is_entry(key) and ".".join(key.split(".")[:2]) in known):
         raise FieldcutError(f"'{key}' is not a key of fieldcut {command}. {suggest(key, known)}")
-    if _is_entry(key) or _holds_text(known[key]):
+    if not key.startswith(_OPTIONS) and (_is_entry(key) or _holds_text(known[key])):
         # Hydra's grammar would reject or rewrite paths and column names.
         _set_text(config, key, value, known.get(key))
         return
@@ -157,7 +185,9 @@ def _set_text(config: DictConfig, key: str, value: str, hint: Any) -> None:
         entries = entries.get("fields", entries) if "format_version" in entries else entries
         OmegaConf.select(config, key).merge_with(entries)
     elif typing.get_origin(hint) is list:
-        OmegaConf.update(config, key, _parse_yaml(key, value) if value.startswith("[") else value.split(","))
+        # To YAML a lone * would begin an alias.
+        listed = re.sub(r"(?<=[\[, ])\*(?=[\], ])", "'*'", value)
+        OmegaConf.update(config, key, _parse_yaml(key, listed) if value.startswith("[") else value.split(","))
     else:
         OmegaConf.update(config, key, _scalar(value))
 

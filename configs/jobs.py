@@ -198,6 +198,8 @@ class ManasJob(LogJob):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        parts, width = self.train.ensemble, getattr(self.model, "width", 0)
+        require(width % parts == 0, "train.ensemble", parts, f"a divisor of model.width={width}")
         if getattr(self.model, "child", None) == "paper":
             require(self.train.loss == "pairwise", "train.loss", self.train.loss, "pairwise with model.child=paper")
 

@@ -1,6 +1,9 @@
 """The `model=` group of click models. Every key but `name` is an argument of the model's constructor."""
 
 from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import MISSING
 
 from fieldcut.configs.checks import require
 
@@ -83,7 +86,17 @@ class DLRMSettings(DeepSettings):
     bottom: list[int] = field(default_factory=lambda: [128])
 
 
+@dataclass
+class OwnModelSettings(ModelSettings):
+    """`target` is the import path of the user's own class, which is built as `Class(tables, **options)`."""
+
+    name: str = "own"
+    target: str = MISSING
+    options: dict[str, Any] = field(default_factory=dict)
+
+
 MODEL_SETTINGS = (
+    OwnModelSettings,
     MLPSettings,
     FMSettings,
     DeepFMSettings,

@@ -39,10 +39,10 @@ class SequenceModelSettings(ModelSettings):
 
     recipe: ClassVar[dict[str, Any]] = {}
 
-    width: int = 128
+    width: int = 256
     untied: bool = True
     history: int = 10
-    dropout: float = 0.5
+    dropout: float = 0.6
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,7 +65,8 @@ class ExpressionSettings(SequenceModelSettings):
 class PolicySettings:
     width: int = 32
     squash: float = 4.0
-    not_bias: float = 3.0
+    not_bias: float = 5.0
+    chain_bias: float = 5.0
     learning_rate: float = 0.005
     updates: int = 30
     rows: int = 256
@@ -99,6 +100,7 @@ class ManasPaperSettings(ManasSettings):
         "averaging": 0,
         "precision": "fp32",
         "loss": "pairwise",
+        "ensemble": 1,
         "optimiser": "adam",
         "select_on": "sampled/ndcg@5",
     }
@@ -110,7 +112,9 @@ class ManasPaperSettings(ManasSettings):
     child: str = "paper"
     logic_weight: float = 1e-5
     controller: PolicySettings = field(
-        default_factory=lambda: PolicySettings(64, squash=1.5, not_bias=0, updates=50, entropy=1e-4, reward="ranks")
+        default_factory=lambda: PolicySettings(
+            64, squash=1.5, not_bias=0, chain_bias=0, updates=50, entropy=1e-4, reward="ranks"
+        )
     )
 
 

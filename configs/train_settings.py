@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fieldcut import require_extra
 from fieldcut.configs.checks import require, require_choice, require_positive
 
 
@@ -17,7 +18,7 @@ class FitSettings:
     averaging: float = 0.25
     validation_rows: int = 200_000
     precision: str = "auto"
-    tensorboard: bool = True
+    tensorboard: bool | None = None
 
     def __post_init__(self) -> None:
         require_positive("train.", self, "epochs", "patience", "batch_size", "validation_rows")
@@ -25,6 +26,8 @@ class FitSettings:
         for key in ("weight_decay", "averaging"):
             require(getattr(self, key) >= 0, f"train.{key}", getattr(self, key), "0 or more")
         require_choice("train.precision", self.precision, ("auto", "fp32", "bf16"))
+        if self.tensorboard:
+            require_extra("tensorboard", "tensorboard", "train.tensorboard=true")
 
 
 @dataclass
@@ -42,16 +45,17 @@ class SequenceTrainSettings(FitSettings):
 
     patience: int = 2
     weight_decay: float = 0.05
-    table_learning_rate: float = 0.03
+    table_learning_rate: float = 0.05
     table_damping: float = 0.001
     loss: str = "softmax"
+    ensemble: int = 4
     negatives: int = 16_384
     optimiser: str = "adagrad"
     select_on: str = "full/ndcg@10"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive("train.", self, "negatives")
+        require_positive("train.", self, "negatives", "ensemble")
         require_choice("train.loss", self.loss, ("softmax", "pairwise"))
         require_choice("train.optimiser", self.optimiser, ("adagrad", "adam"))
         metrics = [f"{among}/{name}@{k}" for among in ("full", "sampled") for name in ("ndcg", "hr") for k in (10, 5)]

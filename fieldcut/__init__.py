@@ -1,6 +1,7 @@
 """Find the feature fields that a TorchRec click model can stop paying for."""
 
 import importlib.util
+import re
 
 __version__ = "0.1.0"
 
@@ -12,4 +13,9 @@ class FieldcutError(Exception):
 def require_extra(module: str, extra: str, needed_by: str) -> None:
     """Name the extra to install, without importing anything."""
     if importlib.util.find_spec(module) is None:
-        raise FieldcutError(f"{needed_by} needs {module}. Install the extra: pip install '.[{extra}]' in the checkout.")
+        raise FieldcutError(f"{needed_by} needs {module}. Install fieldcut again with its extra [{extra}].")
+
+
+def redact(text: str) -> str:
+    """Remove the keys from any URL in the text."""
+    return re.sub(r"://[^\s/@:]+:[^\s@]+@", "://", text)

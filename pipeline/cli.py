@@ -1,9 +1,12 @@
 """The `fieldcut` command. It reads settings and starts workers; help and mistakes need no torch."""
 
+import argparse
+import os
 import sys
+import time
 from typing import Any
 
-from fieldcut import FieldcutError, __version__
+from fieldcut import FieldcutError, __version__, redact
 from fieldcut.configs.checks import suggest
 from fieldcut.pipeline.help import COMMANDS, command_help, overview
 
@@ -36,14 +39,47 @@ def _run(command: str = "--help", *arguments: str) -> int:
 
         return manage(arguments)
 
-    from fieldcut.configs.compose import compose_job
+    from fieldcut.configs.compose import CONFIG_DIR_VARIABLE
     from fieldcut.pipeline.runtime.launcher import launch
+
+    parser = argparse.ArgumentParser(f"fieldcut {command}", add_help=False, allow_abbrev=False)
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-cd", "--config-dir")
+    flags, overrides = parser.parse_known_args(arguments)
+    if flags.config_dir:
+        os.environ[CONFIG_DIR_VARIABLE] = flags.config_dir
+    runs = _numbered_runs(command, overrides) if flags.multirun else [overrides]
+    # Every run is checked before the first one starts.
+    jobs = [_job(command, words) for words in runs]
+    for number, (job, words) in enumerate(zip(jobs, runs, strict=True)):
+        if flags.multirun:
+            print(f"Run {number + 1} of {len(runs)}: {redact(' '.join(words))}", flush=True)
+        if status := launch(command, job, [*words, *["--config-dir", flags.config_dir] * bool(flags.config_dir)]):
+            return status
+    return 0
+
+
+def _numbered_runs(command: str, overrides: list[str]) -> list[list[str]]:
+    """Each run of a sweep gets a numbered folder under `out`."""
+    from fieldcut.configs.compose import sweep
+    from fieldcut.configs.jobs import JOBS
+
+    runs = sweep([word for word in overrides if not word.startswith("out=")])
+    if not hasattr(JOBS[command], "out"):
+        raise FieldcutError(f"fieldcut {command} writes to one output=, so it cannot take --multirun.")
+    given = [word.removeprefix("out=") for word in overrides if word.startswith("out=")]
+    folder, mark, options = (given or [f"runs/multirun-{time.strftime('%Y%m%d-%H%M%S')}"])[-1].partition("?")
+    return [[*words, f"out={folder.rstrip('/')}/{number}{mark}{options}"] for number, words in enumerate(runs)]
+
+
+def _job(command: str, arguments: list[str]) -> Any:
+    from fieldcut.configs.compose import compose_job
 
     job = compose_job(command, arguments)
     if earlier_run := getattr(job, "from_run", None):
         job = compose_job(command, arguments, _settings_of(earlier_run))
     _check_named_settings(job)
-    return launch(command, job, list(arguments))
+    return job
 
 
 def _check_named_settings(job: Any) -> None:

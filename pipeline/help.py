@@ -143,7 +143,9 @@ COMMANDS = {
 def overview() -> str:
     lines = "\n".join(f"  {name:11}{entry.summary}" for name, entry in COMMANDS.items())
     return (
-        f"Usage: fieldcut COMMAND [KEY=VALUE ...]\n\n{lines}\n\n`fieldcut COMMAND --help` lists a command's main keys."
+        f"Usage: fieldcut COMMAND [KEY=VALUE ...]\n\n{lines}\n\n"
+        "`fieldcut COMMAND --help` lists a command's main keys.\n"
+        "--multirun runs every combination of values such as seed=0,1. --config-dir FOLDER adds your own presets."
     )
 
 

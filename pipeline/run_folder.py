@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from fieldcut import FieldcutError, __version__
+from fieldcut import FieldcutError, __version__, redact
 from fieldcut.configs.compose import as_plain
 from fieldcut.configs.jobs import JOB_VARIABLE, Job
 from fieldcut.pipeline.runtime.locks import LOCK, locked
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import Location, is_partial, load_document, redact, save_document
+from fieldcut.pipeline.storage import Location, is_partial, load_document, save_document
 
 CONFIG, RESULT = "config.yaml", "result.json"
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 import yaml
 from pyarrow import fs
 
-from fieldcut import FieldcutError
+from fieldcut import FieldcutError, redact
 
 FORMAT_VERSION = 1
 
@@ -109,11 +109,6 @@ class Location:
 def is_partial(name: str) -> bool:
     """Whether a killed `writing` left this file."""
     return re.fullmatch(r"\..*\.[0-9a-f]{32}\.partial", name) is not None
-
-
-def redact(text: str) -> str:
-    """Remove the keys from any URL in the text."""
-    return re.sub(r"://[^\s/@:]+:[^\s@]+@", "://", text)
 
 
 def digest(*parts: Any) -> str:

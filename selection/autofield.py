@@ -29,7 +29,7 @@ class AutoField(LearnedGates):
     ) -> None:
         super().__init__(*args, learning_rate=learning_rate, every=every, warm_up=warm_up)
         self._min_temperature, self._noise_per_row = min_temperature, noise_per_row
-        self._cooling = cooling or (1 - min_temperature) / self.steps
+        self._cooling = cooling or (1 - min_temperature) / max(self.steps, 1)
         self._gumbel, self._threshold = gumbel, threshold
 
     @property
@@ -48,3 +48,17 @@ class AutoField(LearnedGates):
             return None
         chances = self.keep_probabilities().tolist()
         return [name for name, chance in zip(self.fields, chances, strict=True) if chance <= self._threshold]
+
+
+class AL1(AutoField):
+    def __init__(self, *args: Any, threshold: float | None = 0.5, **options: Any) -> None:
+        super().__init__(*args, threshold=threshold, **options)
+
+
+class AL2(AutoField):
+    def __init__(self, *args: Any, gumbel: bool = False, **options: Any) -> None:
+        super().__init__(*args, gumbel=gumbel, **options)
+
+
+class AL3(AL1, AL2):
+    """Both ablations at once."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from scipy.cluster.hierarchy import DisjointSet
 
 from fieldcut import FieldcutError
-from fieldcut.selection.costs import AXES, Costs, Ledger, Move
+from fieldcut.selection.costs import AXES, DIMENSIONS, Costs, Ledger, Move
 from fieldcut.selection.sizes import padded_width
 from fieldcut.selection.tables import Cut
 
@@ -26,6 +26,10 @@ class Budget:
     groups: Sequence[Sequence[str]] = ()
     shrinkable: Mapping[str, int] = field(default_factory=dict)
     narrowable: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in set(self.limits).difference(DIMENSIONS):
+            raise FieldcutError(f"'{name}' is not a limit. There are: {', '.join(DIMENSIONS)}.")
 
     def fits(self, totals: Mapping[str, float]) -> bool:
         return all(totals[dimension] <= limit for dimension, limit in self.limits.items())
@@ -66,6 +70,8 @@ class Budget:
 
     def check(self, costs: Costs) -> None:
         """Raises FieldcutError unless some cut with at least one field meets every limit."""
+        for name in set(itertools.chain(self.keep, *self.groups)).difference(costs.fields):
+            raise FieldcutError(f"The budget names '{name}', which is not a field.")
         droppable = self.droppable(costs.fields)
         ledger = Ledger(costs)
         for axis, table in itertools.product(AXES, costs.tables):

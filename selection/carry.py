@@ -1,10 +1,43 @@
 """Start a pruned model from the full one's weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
+
+from fieldcut import FieldcutError
+from fieldcut.selection.shards import Shard, find_collection, local_shards, tables_of
+
+
+@torch.no_grad()
+def carry_tables(full: nn.Module, pruned: nn.Module) -> None:
+    """Copy each of the pruned model's tables from the full one. Either may be sharded; then every rank must call."""
+    sources = tables_of(find_collection(full))
+    for name, table in tables_of(find_collection(pruned)).items():
+        if name not in sources:
+            raise FieldcutError(f"The full model has no table '{name}'. Build the pruned one from its cut.")
+        for source in _every_shard(name, sources[name]):
+            for shard in local_shards(name, table):
+                shard.copy_from(source)
+
+
+def _every_shard(name: str, table: Any) -> Iterator[Shard]:
+    """On every rank, one at a time."""
+    own = local_shards(name, table)
+    if own and own[0].replicated:
+        yield own[0]
+        return
+    held, on_gpu = {(shard.first_row, shard.first_column): shard.weights for shard in own}, dist.get_backend() == "nccl"
+    for place in table.metadata().shards_metadata:
+        row, column = place.shard_offsets
+        weights = torch.empty(place.shard_sizes, device="cuda" if on_gpu else "cpu")
+        if (row, column) in held:
+            weights.copy_(held[row, column])
+        dist.broadcast(weights, place.placement.rank())
+        yield Shard(name, row, column, weights)
 
 
 def kept_columns(full: Sequence[EmbeddingBagConfig], pruned: Sequence[EmbeddingBagConfig]) -> list[int] | None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from fieldcut import FieldcutError
 from fieldcut.selection.metrics import Array
 from fieldcut.selection.ranking import Ranking
 from fieldcut.selection.row_sample import Numbers, RowSample
@@ -29,6 +30,8 @@ class Classical(Ranking):
         self._sample.add(features, labels, weights, row_keys)
 
     def scores(self, probes: Sequence[Probe]) -> list[float]:
+        if not self.step:
+            raise FieldcutError("This selector reads training rows. To rank a trained model, use elimination.")
         return self.importances(self._sample.numbers(self._encoding)).tolist()
 
     @abstractmethod

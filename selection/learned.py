@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
+from fieldcut import FieldcutError
 from fieldcut.selection.ranking import Ranking
 from fieldcut.selection.ranks import sum_over_ranks
 from fieldcut.selection.selector import Probe
@@ -49,4 +50,6 @@ class LearnedGates(Ranking):
         self._optimizer.zero_grad()
 
     def scores(self, probes: Sequence[Probe]) -> list[float]:
+        if not self.step:
+            raise FieldcutError("This selector learns during training. To rank a trained model, use elimination.")
         return self.logits.tolist()

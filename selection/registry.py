@@ -1,6 +1,6 @@
 """Every selector, by the name that `selection=` takes."""
 
-from fieldcut.selection.autofield import AutoField
+from fieldcut.selection.autofield import AL1, AL2, AL3, AutoField
 from fieldcut.selection.classical import GBDT, GBR, PCA, Lasso
 from fieldcut.selection.controls import CheapestFirst, RandomOrder
 from fieldcut.selection.elimination import Elimination
@@ -14,10 +14,9 @@ from fieldcut.selection.variational_dropout import VariationalDropout
 SELECTORS: dict[str, type[Selector]] = {
     "elimination": Elimination,
     "autofield": AutoField,
-    # The paper's ablations differ from AutoField in their default settings.
-    "al1": AutoField,
-    "al2": AutoField,
-    "al3": AutoField,
+    "al1": AL1,
+    "al2": AL2,
+    "al3": AL3,
     "idarts": IDARTS,
     "pca": PCA,
     "lasso": Lasso,

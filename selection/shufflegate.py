@@ -20,7 +20,7 @@ class ShuffleGate(LearnedGates):
 
     def __init__(self, *args: Any, travel: float = 12, penalty: float = 0.01) -> None:
         super().__init__(*args, learning_rate=travel, start=_START)
-        self._optimizer.param_groups[0]["lr"] /= self.steps
+        self._optimizer.param_groups[0]["lr"] /= max(self.steps, 1)
         self._penalty = penalty
 
     def gate(self, pooled: KeyedTensor, row_keys: torch.Tensor | None = None) -> KeyedTensor:

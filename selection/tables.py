@@ -58,3 +58,17 @@ def table_config(entry: Mapping[str, Any]) -> EmbeddingBagConfig:
 def load_tables(path: str | Path) -> list[EmbeddingBagConfig]:
     """The tables of a `pruned.yaml`."""
     return [table_config(entry) for entry in yaml.safe_load(Path(path).read_bytes())["tables"]]
+
+
+def table_diff(full: Sequence[EmbeddingBagConfig], pruned: Sequence[EmbeddingBagConfig]) -> list[str]:
+    """A line for each table that goes (-), changes (~) or stays as it is (=)."""
+
+    def shape(table: EmbeddingBagConfig) -> str:
+        return f"{table.num_embeddings:,} x {table.embedding_dim} for {', '.join(table.feature_names)}"
+
+    after, lines = {table.name: shape(table) for table in pruned}, []
+    for table in full:
+        now = after.get(table.name)
+        sign, change = ("-", "") if now is None else ("=", "") if now == shape(table) else ("~", f" -> {now}")
+        lines.append(f"{sign} {table.name}: {shape(table)}{change}")
+    return lines

@@ -1,10 +1,13 @@
 import json
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
+import safetensors.numpy
 from torchrec import EmbeddingBagConfig
 
 from fieldcut.pipeline.data.encode import Bags, encode_field
@@ -12,7 +15,7 @@ from fieldcut.pipeline.data.lanes import Lanes
 
 ROOT = Path(__file__).parent.parent
 QUICK = ("train.epochs=2", "train.tensorboard=false", "model.hidden=[32]")
-SMALL_SEQUENCE = ("model.width=16", "model.history=4", "train.epochs=2", "train.tensorboard=false")
+SMALL_SEQUENCE = ("model.width=16", "model.history=4", "train.ensemble=1", "train.epochs=2", "train.tensorboard=false")
 # Without dropout and bf16, results agree across workers to rounding.
 EXACT = ("model.dropout=0", "train.precision=fp32")
 
@@ -72,3 +75,32 @@ def scores_in(path):
 
 def splits_of(folder):
     return [f"data.{split}={folder / split}.parquet" for split in ("train", "valid", "test")]
+
+
+def assert_all_end(processes):
+    _, alive = psutil.wait_procs(processes, 0.1)
+    deadline = time.monotonic() + 20
+    while alive := [process for process in alive if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]:
+        assert time.monotonic() < deadline, alive
+        time.sleep(0.1)
+
+
+def wait_for(condition, job):
+    """Until the condition holds, while the job still runs."""
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert job.poll() is None and time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def weights_of(model):
+    return {
+        f"{path.relative_to(model)}/{name}": tensor
+        for path in model.rglob("*.safetensors")
+        for name, tensor in safetensors.numpy.load_file(path).items()
+    }
+
+
+def model_id(run_folder):
+    """Equal only for models whose files are equal byte for byte."""
+    return json.loads((run_folder / "model/model.json").read_text())["id"]

@@ -24,9 +24,9 @@ class _Step:
     negate: torch.Tensor
 
     def log_probability(self) -> torch.Tensor:
-        first, second = self.nodes.log_softmax(1).gather(1, self.operands).unbind(1)
+        chosen = self.nodes.log_softmax(1).gather(1, self.operands)
         # Operands are drawn without replacement, in either order.
-        pair = first + second + torch.logaddexp(-torch.log1p(-first.exp()), -torch.log1p(-second.exp()))
+        pair = chosen.sum(1) + (-chosen.expm1()).clamp(min=1e-12).reciprocal().sum(1).log()
         flags = F.logsigmoid(torch.where(self.negate, self.flags, -self.flags)).sum(1)
         return self.modules.log_softmax(1).gather(1, self.op[:, None])[:, 0] + pair + flags
 
@@ -41,12 +41,15 @@ class _Step:
 class Controller(nn.Module):
     """It reads the child's item embeddings, without changing them; or, if not `adaptive`, only their positions.
 
-    Logits lie within `squash` of 0, and those of NOT within that of -`not_bias`.
+    Learned logits lie within `squash` of 0. The search starts near a plain chain from the oldest item to the newest:
+    its operands' logits are raised by `chain_bias`, and those of NOT are lowered by `not_bias`.
     """
 
-    def __init__(self, item_width: int, n: int, width: int, squash: float, not_bias: float, adaptive: bool) -> None:
+    def __init__(
+        self, item_width: int, n: int, width: int, squash: float, not_bias: float, chain_bias: float, adaptive: bool
+    ) -> None:
         super().__init__()
-        self._squash, self._not_bias = squash, not_bias
+        self._squash, self._not_bias, self._chain_bias = squash, not_bias, chain_bias
         self.items = nn.Linear(item_width, width, bias=False) if adaptive else None
         self.positions, self.start = nn.Parameter(torch.empty(n, width)), nn.Parameter(torch.empty(width))
         self.cell, self.ops = nn.LSTMCell(width, width), nn.Parameter(torch.empty(2, width))
@@ -98,7 +101,12 @@ class Controller(nn.Module):
             op = given.op[order, number] if given else _noisy(modules, sample).argmax(1)
             state = self.cell(F.embedding(op, self.ops), state)
             matches = (keys + self.state_key(state[0])[:, None]).tanh()
-            pointed = self._squashed(matches @ self.pointer).where(unused, _UNUSABLE)
+            pointed = self._squashed(matches @ self.pointer)
+            if self._chain_bias:
+                in_chain = unused.cumsum(1) <= (1 if number else 2)
+                in_chain[:, -1] |= number > 0
+                pointed = pointed + self._chain_bias * in_chain
+            pointed = pointed.where(unused, _UNUSABLE)
             pair = given.operands[order, number] if given else _noisy(pointed, sample).topk(2).indices.sort().values
             flags = self._squashed((matches @ self.not_head).gather(1, pair)) - self._not_bias
             negate = flags + torch.rand_like(flags).logit() > 0 if sample else flags > 0

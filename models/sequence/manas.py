@@ -20,7 +20,7 @@ class MANAS(ExpressionModel):
         self, width: int, history: int, controller: Mapping[str, Any], greedy_training: bool, **child: Any
     ) -> None:
         super().__init__(width, history, **child)
-        shape = {key: controller[key] for key in ("width", "squash", "not_bias")}
+        shape = {key: controller[key] for key in ("width", "squash", "not_bias", "chain_bias")}
         self.controller = Controller(width, history, **shape, adaptive=self.adaptive)
         self._greedy_training = greedy_training
 

@@ -20,7 +20,7 @@ from fieldcut.pipeline.serving import drift
 from fieldcut.pipeline.serving.output import MODEL_KEY, Output, beside
 from fieldcut.pipeline.serving.placing import in_step, scoring_world
 from fieldcut.pipeline.serving.scorer import Scorer
-from fieldcut.pipeline.storage import Location
+from fieldcut.pipeline.storage import Location, digest
 from fieldcut.pipeline.training.model_store import StoredModel
 
 
@@ -39,8 +39,9 @@ def run(job: PredictJob, world: World) -> None:
     ]
     kept = [(name, plain(pa.nulls(0, source.types.get(name, pa.string()))).type) for name in keep]
     schema = pa.schema([*kept, ("score", pa.float64())], {MODEL_KEY: scorer.id})
-    signature = world.from_leader(lambda: (scorer.id, keep, [file.identity for file in files], source.side_identities))
-    output = Output(job.output, partitions, schema, signature, world)
+    shared = digest(scorer.id, schema, source.side_identities)
+    keys = [(shared, unit.part.file.identity, unit.row_groups) for unit in source.units] or [(shared, (), range(0))]
+    output = Output(job.output, list(zip(partitions, keys, strict=True)), schema, world)
 
     with output.claimed() as missing:
         if len(missing) < len(partitions):

@@ -19,7 +19,7 @@ from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.serving.output import MODEL_KEY, Output, beside
 from fieldcut.pipeline.serving.placing import in_step, scoring_world
 from fieldcut.pipeline.serving.recommender import USERS_PER_BATCH, Recommender
-from fieldcut.pipeline.storage import Location
+from fieldcut.pipeline.storage import Location, digest
 from fieldcut.pipeline.training.model_store import StoredModel
 
 _NOBODY = Timelines(pa.nulls(0), np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0))
@@ -38,8 +38,8 @@ def run(job: RecommendJob, world: World) -> None:
 
     with cache.scratch() as scratch:
         log = SortedLog(source, settings, recommender.network.vocabulary, scratch, world.machine)
-        signature = world.from_leader(lambda: (model, job.k, [file.identity for file in files]))
-        output = Output(job.output, [""] * log.groups, schema, signature, world)
+        key = digest(model, job.k, [file.identity for file in files])
+        output = Output(job.output, [("", key)] * log.groups, schema, world)
         with output.claimed() as missing:
             work = _recommend_parts(recommender, log, output, schema, list(world.share(missing)), job.k)
             for _ in in_step(work, recommender.network.world, lambda: recommender.top(_NOBODY, 0, job.k)):

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fieldcut import FieldcutError
+from fieldcut import FieldcutError, redact
 from fieldcut.configs.jobs import VerifyJob
 from fieldcut.pipeline.cache import Cache
 from fieldcut.pipeline.data.clock import find_clock
@@ -21,7 +21,7 @@ from fieldcut.pipeline.report.terminal import show_verdict
 from fieldcut.pipeline.results import judged, tolerance_of
 from fieldcut.pipeline.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import digest, redact
+from fieldcut.pipeline.storage import digest
 from fieldcut.selection.verdict import Scored
 
 

@@ -9,8 +9,8 @@ from urllib.parse import unquote
 from fsspec.utils import glob_translate
 from pyarrow import fs
 
-from fieldcut import FieldcutError
-from fieldcut.pipeline.storage import Location, redact
+from fieldcut import FieldcutError, redact
+from fieldcut.pipeline.storage import Location
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".zst", ".lz4")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

@@ -7,6 +7,7 @@ evenly on the whole input, however it was sorted. A rank owns neighbouring lanes
 import functools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,7 +74,8 @@ class Lanes:
         @functools.lru_cache(2 * len(self._own) + 2)
         def read(block: int) -> pa.Table:
             file, group = int(self._block_file[block]), int(self._block_group[block])
-            return open_file(file).read_row_group(group, columns, use_threads=False)
+            with self._reading(file):
+                return open_file(file).read_row_group(group, columns, use_threads=False)
 
         def window(start: int) -> Window:
             edges = np.r_[np.arange(start, min(start + size, stop), batch_size), min(start + size, stop)]
@@ -130,9 +132,14 @@ class Lanes:
         return zip(*(column[used > 0].tolist() for column in (blocks, firsts + skipped, used)), strict=True)
 
     def _open(self, file: int) -> pq.ParquetFile:
+        stream = (self._folder / self._split.files[file][0]).open()
+        return pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
+
+    @contextmanager
+    def _reading(self, file: int) -> Iterator[None]:
         location = self._folder / self._split.files[file][0]
         try:
-            return pq.ParquetFile(location.open(), pre_buffer=False)
+            yield
         except (OSError, pa.ArrowInvalid) as error:
             raise FieldcutError(
                 f"Cannot read the encoded file {location}: {error} Run `fieldcut cache clear`, or prepare it again."

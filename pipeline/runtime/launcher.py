@@ -79,6 +79,7 @@ def _environment(workers: int, nodes: int) -> dict[str, str]:
     defaults = _ALLOCATOR | {
         "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // workers)),
         "OPENBLAS_NUM_THREADS": "1",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
         "ARROW_DEFAULT_MEMORY_POOL": "system",
     }
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if nodes == 1 else {}

@@ -1,5 +1,6 @@
 """Embedding tables behind one interface: sharded over the ranks by TorchRec, or whole in a lone process."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,17 +16,10 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 from fieldcut.configs.cluster_settings import ShardingSettings
 from fieldcut.pipeline.runtime.planning import Cluster, Placement, buildable, placements, plan_tables
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.selection.shards import local_shards, table_name, tables_of
 
-
-@dataclass(frozen=True)
-class Shard:
-    """Every rank holds the same shard of a `replicated` table."""
-
-    table: str
-    first_row: int
-    first_column: int
-    weights: torch.Tensor
-    replicated: bool = False
+# An unsharded collection calls a function of torch's that logs a warning about its own name.
+logging.getLogger("torch.fx._symbolic_trace").addFilter(lambda record: "is_fx_tracing" not in record.getMessage())
 
 
 @dataclass(frozen=True)
@@ -54,7 +48,7 @@ class Tables:
         self.placements: list[Placement] = []
         if world.has_group:
             self._shard(world, training)
-        self.shards = [shard for name, table in self.state().items() for shard in _local_shards(name, table)]
+        self.shards = [shard for name, table in self.state().items() for shard in local_shards(name, table)]
         replicated = {f"embedding_bags.{shard.table}.weight" for shard in self.shards if shard.replicated}
         self.replicas = [parameter for name, parameter in self.module.named_parameters() if name in replicated]
 
@@ -70,12 +64,12 @@ class Tables:
 
     def state(self) -> dict[str, Any]:
         """Each table as a `ShardedTensor`, or as a tensor if it is whole."""
-        return {_table_name(key): table for key, table in self.module.state_dict().items()}
+        return tables_of(self.module)
 
     def optimiser_state(self) -> dict[str, Any]:
         """Of the tables that this rank holds a shard of, as `ShardedTensor`s."""
         states = self.module.fused_optimizer.state_dict()["state"]
-        return {_table_name(key): part for key, state in states.items() for part in state.values()}
+        return {table_name(key): part for key, state in states.items() for part in state.values()}
 
     def _shard(self, world: World, training: TableTraining) -> None:
         plan = plan_tables(self.module, Cluster.of(world), training.sharding)
@@ -86,14 +80,3 @@ class Tables:
         self.module = DistributedModelParallel(
             self.module, device=world.device, plan=plan, sharders=[sharder], init_data_parallel=False
         )
-
-
-def _table_name(key: str) -> str:
-    return key.removeprefix("embedding_bags.").removesuffix(".weight")
-
-
-def _local_shards(name: str, table: Any) -> list[Shard]:
-    if not hasattr(table, "local_shards"):
-        return [Shard(name, 0, 0, table.detach(), replicated=True)]
-    places = [(shard.metadata.shard_offsets, shard.tensor.detach()) for shard in table.local_shards()]
-    return [Shard(name, row, column, weights) for (row, column), weights in places]

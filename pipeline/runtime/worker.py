@@ -13,10 +13,9 @@ import traceback
 import warnings
 from pathlib import Path
 
-from fieldcut import FieldcutError
+from fieldcut import FieldcutError, redact
 from fieldcut.pipeline.runtime import stack, stopping
 from fieldcut.pipeline.runtime.launcher import JOB_FILE, Order
-from fieldcut.pipeline.storage import redact
 
 
 def main(folder: Path, rank: int) -> int:

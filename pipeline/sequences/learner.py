@@ -35,6 +35,7 @@ class SequenceLearner(Learner):
         settings, rows = job.train, dataset.splits["train"].rows
         super().__init__(settings, rows, settings.batch_size or _default_batch_size(rows), seed, world.device)
         self._pairwise, self._negatives = settings.loss == "pairwise", min(settings.negatives, len(dataset.vocabulary))
+        self._ensemble = 1 if self._pairwise else settings.ensemble
         # TorchRec has no fused Adam on a CPU, and the paper's decays the whole table at every step.
         sharding = ShardingSettings(data_parallel=["*"]) if settings.optimiser == "adam" else job.sharding
         tables = TableTraining(settings.table_learning_rate, settings.table_damping / self.batch_size, sharding)
@@ -51,7 +52,7 @@ class SequenceLearner(Learner):
         else:
             self._own = self.default_optimisers(self._parameters, tables)
         self._policy = (
-            Reinforce(self.network, dataset, job.model.controller, self.bf16)
+            Reinforce(self.network, dataset, job.model.controller, self.bf16, self._ensemble)
             if isinstance(job.model, ManasSettings)
             else None
         )
@@ -92,7 +93,11 @@ class SequenceLearner(Learner):
             columns = torch.searchsorted(shared, batch.targets.contiguous()).clamp(max=len(shared) - 1)
             columns = columns.where(shared[columns] == batch.targets, -1)
             share = len(shared) / len(network.vocabulary)
-            losses = softmax_loss(queries.float(), chosen[:, 0], negatives, columns, share, self.bf16)
+            # Each slice of the width must rank on its own. Their summed scores then act as an ensemble's.
+            slices = zip(
+                *(part.chunk(self._ensemble, 1) for part in (queries.float(), chosen[:, 0], negatives)), strict=True
+            )
+            losses = torch.stack([softmax_loss(q, t, n, columns, share, self.bf16) for q, t, n in slices]).mean(0)
         return (losses.sum() + penalty * rows / self.batch_size) / self.batch_size
 
     def _shared_negatives(self) -> torch.Tensor:

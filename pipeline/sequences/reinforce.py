@@ -16,8 +16,10 @@ _MAX_GRADIENT_NORM = 5
 
 
 class Reinforce:
-    def __init__(self, network: SequenceNetwork, dataset: LogDataset, settings: PolicySettings, bf16: bool) -> None:
-        self._network, self._settings, self._bf16 = network, settings, bf16
+    def __init__(
+        self, network: SequenceNetwork, dataset: LogDataset, settings: PolicySettings, bf16: bool, ensemble: int
+    ) -> None:
+        self._network, self._settings, self._bf16, self._ensemble = network, settings, bf16, ensemble
         self._lanes, self._rows = (
             dataset.lanes("reward", network.world),
             min(settings.rows, dataset.splits["reward"].rows),
@@ -57,7 +59,9 @@ class Reinforce:
         return -(advantages * log_probability + self._settings.entropy * entropy).sum() / samples
 
     def _reward(self, scores: torch.Tensor) -> torch.Tensor:
-        return gains(ranks_of(scores)).sum(1) if self._settings.reward == "ranks" else scores.log_softmax(1)[:, 0]
+        if self._settings.reward == "ranks":
+            return gains(ranks_of(scores)).sum(1)
+        return (scores / self._ensemble).log_softmax(1)[:, 0]
 
     def _clip(self) -> None:
         torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM)

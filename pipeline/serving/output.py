@@ -22,17 +22,21 @@ _NOTES, _DONE = b"fieldcut.notes", "_SUCCESS"
 class Output:
     """One file if `text` has a Parquet suffix and no part lies in a partition folder; otherwise a folder.
 
-    `partitions` holds each part's folder, such as `day=3/`. Finished parts wait in a hidden folder beside the
-    output, and a job with the same `signature` does not write them again.
+    `parts` holds each part's folder, such as `day=3/`, and a key for all that decides its content. Finished parts
+    wait in a hidden folder beside the output, and are not written again while their key stays the same.
     """
 
-    def __init__(self, text: str, partitions: Sequence[str], schema: pa.Schema, signature: Any, world: World) -> None:
+    def __init__(self, text: str, parts: Sequence[tuple[str, Any]], schema: pa.Schema, world: World) -> None:
         self.location, self._schema, self._world = Location.of(text), schema, world
-        is_folder = any(partitions) or self.location.is_folder()
+        is_folder = any(folder for folder, _ in parts) or self.location.is_folder()
         self._is_file = text.lower().endswith(PARQUET_SUFFIXES) and not is_folder
         self._hidden = self.location.parent / f".{self.location.name}.unfinished"
-        self._staged = self._hidden / digest(signature, partitions)
-        self._names = [f"{folder}part-{number:06}.parquet" for number, folder in enumerate(partitions)]
+        self._staged = self._hidden / "parts"
+        self._names = world.from_leader(
+            lambda: [
+                f"{folder}part-{number:06}-{digest(key)[:12]}.parquet" for number, (folder, key) in enumerate(parts)
+            ]
+        )
 
     @contextmanager
     def claimed(self) -> Iterator[list[int]]:
@@ -73,7 +77,7 @@ class Output:
         """Only what fieldcut wrote may be replaced."""
         files = [self.location.info()] if self.location.info().is_file else self.location.files()
         for info in files:
-            if not info.base_name.startswith((".", "_")) and MODEL_KEY not in _metadata(self.location.at(info.path)):
+            if info.base_name != _DONE and MODEL_KEY not in _metadata(self.location.at(info.path)):
                 raise FieldcutError(
                     f"{self.location} exists and does not hold fieldcut scores. Choose another output=."
                 )

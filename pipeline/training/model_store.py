@@ -13,10 +13,10 @@ from safetensors import SafetensorError
 from fieldcut import FieldcutError
 from fieldcut.models.registry import MODELS, OWN_MODEL
 from fieldcut.pipeline.data.schema import Schema
-from fieldcut.pipeline.runtime.sharding import Shard
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.storage import Location, digest, load_document, save_document
 from fieldcut.pipeline.training.network import ClickNetwork, Network
+from fieldcut.selection.shards import Shard
 
 MANIFEST = "model.json"
 # The most that one file holds, so that saving and loading need little memory beyond the table.
@@ -102,7 +102,7 @@ class StoredModel:
         network.model.load_state_dict(self.dense())
         for shard in network.tables.shards:
             for block in self.blocks(shard.table, shard.first_row, shard.first_row + len(shard.weights)):
-                _overlap(shard, block).copy_(_overlap(block, shard))
+                shard.copy_from(block)
 
     def read(self, file: str, sha256: str) -> dict[str, torch.Tensor]:
         try:
@@ -131,10 +131,3 @@ def write_tensors(tensors: dict[str, torch.Tensor], location: Location) -> str:
     data = safetensors.torch.save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
     location.write_bytes(data)
     return hashlib.sha256(data).hexdigest()
-
-
-def _overlap(shard: Shard, other: Shard) -> torch.Tensor:
-    """The part of `shard` that `other` covers too."""
-    row, column = other.first_row - shard.first_row, other.first_column - shard.first_column
-    rows, columns = other.weights.shape
-    return shard.weights[max(row, 0) : max(row + rows, 0), max(column, 0) : max(column + columns, 0)]

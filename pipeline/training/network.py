@@ -13,8 +13,9 @@ from torchrec.sparse.jagged_tensor import KeyedTensor
 from fieldcut.models.registry import model_class
 from fieldcut.pipeline.data.schema import Schema, Table
 from fieldcut.pipeline.data.vocabulary import FIRST_ID
-from fieldcut.pipeline.runtime.sharding import Shard, Tables, TableTraining
+from fieldcut.pipeline.runtime.sharding import Tables, TableTraining
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.selection.shards import Shard
 from fieldcut.selection.sizes import padded_width
 
 _CLICK_DEVIATION = 0.12
@@ -91,7 +92,7 @@ class ClickNetwork(Network):
         if bf16:
             pooled = KeyedTensor(pooled.keys(), pooled.length_per_key(), pooled.values().bfloat16())
         with torch.autocast(self.world.device.type, torch.bfloat16, enabled=bf16):
-            return self.model(pooled) + self.base_logit
+            return self.model(pooled).float().reshape(len(pooled.values())) + self.base_logit
 
     @torch.no_grad()
     def predict(self, features: Any, rows: int) -> torch.Tensor:

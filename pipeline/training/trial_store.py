@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 import safetensors.numpy
@@ -56,7 +57,8 @@ class TrialStore:
     def fit(self, learner: Learner, validate: Callable[[], Validation], title: str, place: Location) -> dict[str, Any]:
         """What the training took."""
         board = self._folders[0] / f"tensorboard/{title.replace(',', '').replace(' ', '-')}-{place.name[:6]}"
-        with curves(board if learner.settings.tensorboard and self._world.leads else None) as log:
+        wanted = learner.settings.tensorboard is not False and find_spec("tensorboard")
+        with curves(board if wanted and self._world.leads else None) as log:
             fitted = fit(learner, validate, f"Training {title}", log, self.checkpoints(place.name))
         return dataclasses.asdict(fitted) | {"batch_size": learner.batch_size, "bf16": learner.bf16}
 

@@ -10,11 +10,11 @@ from fieldcut.pipeline.data.values import Array, plain
 from fieldcut.pipeline.data.vocabulary import FIRST_ID, UNSEEN_ID
 from fieldcut.pipeline.report.console import say
 from fieldcut.pipeline.runtime.planning import buildable
-from fieldcut.pipeline.runtime.sharding import Shard
 from fieldcut.pipeline.training.click_learner import ClickLearner
 from fieldcut.pipeline.training.model_store import StoredModel
 from fieldcut.pipeline.training.network import schema_for
 from fieldcut.selection.carry import carry_dense, kept_columns
+from fieldcut.selection.shards import Shard
 
 
 def warm_start(learner: ClickLearner, stored: StoredModel) -> None:

@@ -96,7 +96,7 @@ def test_a_batch_gives_the_scores_and_gradients_of_a_recursive_evaluator(name, m
 
 def controller_and_copies(n, rows, adaptive=True):
     torch.manual_seed(0)
-    controller = Controller(WIDTH, n, 8, squash=1.5, not_bias=0.5, adaptive=adaptive)
+    controller = Controller(WIDTH, n, 8, squash=1.5, not_bias=0.5, chain_bias=0.5, adaptive=adaptive)
     for parameter in controller.parameters():
         parameter.data *= 8
     return controller, History(torch.randn(1, n, WIDTH).expand(rows, -1, -1), torch.full((rows,), n))

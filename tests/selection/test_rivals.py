@@ -64,7 +64,7 @@ def test_idarts_gates_share_one_total(rescale, total):
 
 
 def test_autofield_without_noise_gates_by_its_keep_probability():
-    plain = selector("al2", gumbel=False)
+    plain = selector("al3")
     plain.logits.data = torch.tensor([0.2, 0.9]).logit()
     assert plain.gate_values(torch.arange(3)).tolist() == [pytest.approx([0.2, 0.9])]
 

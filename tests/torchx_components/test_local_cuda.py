@@ -6,14 +6,13 @@ import pty
 import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
 
 from fieldcut.pipeline.data.demo import REDUNDANT, USEFUL
-from tests.helpers import QUICK, ROOT, result_of, scores_in, shell
+from tests.helpers import QUICK, ROOT, assert_all_end, result_of, scores_in, shell, wait_for
 
 TORCHX = ("torchx", "run", "-s", "local_cuda")
 
@@ -70,21 +69,10 @@ def training(clicks, folder):
     command = [*TORCHX, "torchx_components/train.py", *keys, "workers=2"]
     job = psutil.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True, start_new_session=True)
     try:
-        deadline = time.monotonic() + 120
-        while not (folder / "tensorboard").exists():
-            assert job.poll() is None and time.monotonic() < deadline
-            time.sleep(0.1)
+        wait_for((folder / "tensorboard").exists, job)
         yield job, job.children(recursive=True), keys
     finally:
         job.kill() if job.poll() is None else None
-
-
-def assert_all_end(processes):
-    _, alive = psutil.wait_procs(processes, 0.1)
-    deadline = time.monotonic() + 20
-    while alive := [process for process in alive if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]:
-        assert time.monotonic() < deadline, alive
-        time.sleep(0.1)
 
 
 def test_a_job_listens_on_loopback_holds_its_folder_and_ends_on_ctrl_c(clicks, tmp_path):

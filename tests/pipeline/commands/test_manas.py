@@ -85,7 +85,9 @@ def test_a_constant_scorer_earns_nothing(learner_for, world):
 
 
 def test_the_controller_learns_what_is_rewarded_and_leaves_the_child_alone(learner_for, world):
-    learner, dataset = learner_for("model.controller.not_bias=0", "model.controller.learning_rate=0.03")
+    learner, dataset = learner_for(
+        "model.controller.not_bias=0", "model.controller.chain_bias=0", "model.controller.learning_rate=0.03"
+    )
     network, valid = learner.network, dataset.lanes("valid", world)
     # A child that has learned only AND chains, and whose NOT still subtracts an item.
     chains, _ = learner_for("model=and_chain", "train.learning_rate=0.0001", "train.table_learning_rate=0.1")

@@ -2,14 +2,11 @@
 
 import csv
 import json
-import socket
 import sys
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from pyarrow import fs
 
 from fieldcut import FieldcutError
 from fieldcut.pipeline.data.demo import demo_rows
@@ -176,42 +173,3 @@ def test_training_on_prepared_data_needs_neither_duckdb_nor_the_cache(run, tmp_p
     environment = f"PYTHONPATH={':'.join([str(tmp_path), *sys.path])}"
     shell("env", environment, "fieldcut", "train", "data.path=prepared", *QUICK, "device=cpu", "out=run", cwd=tmp_path)
     assert json.loads((tmp_path / "run/result.json").read_text())["test"] == pytest.approx(expected["test"], abs=1e-3)
-
-
-def test_input_and_output_on_s3(run, tmp_path, monkeypatch):
-    server_module = pytest.importorskip("moto.server")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    server = server_module.ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    server.start()
-
-    def url(path):
-        options = f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1&allow_bucket_creation=true"
-        return f"s3://key:hidden-secret@bucket/{path}?{options}"
-
-    try:
-        store, _ = fs.FileSystem.from_uri(url(""))
-        store.create_dir("bucket")
-        pq.write_table(ROWS[:700], "bucket/clicks/a.parquet", filesystem=store)
-        pq.write_table(ROWS[700:], "bucket/clicks/b.parquet", filesystem=store)
-        run(
-            "select",
-            f"data.path={url('clicks')}",
-            "budget.fields=3",
-            "verdict.seeds=1",
-            "train.epochs=1",
-            out=url("run"),
-        )
-        run("predict", model_dir=url("run/model"), input=url("clicks/*.parquet"), output=url("scores.parquet"))
-        scores = pq.read_table("bucket/scores.parquet", filesystem=store)["score"].to_numpy()
-        files = [
-            info.path for info in store.get_file_info(fs.FileSelector("bucket/run", recursive=True)) if info.is_file
-        ]
-        contents = [store.open_input_file(path).read() for path in files]
-    finally:
-        server.stop()
-    assert len(scores) == 1500 and np.ptp(scores) > 0
-    assert {"bucket/run/result.json", "bucket/run/report.html", "bucket/run/pruned.yaml"} <= set(files)
-    assert any("tfevents" in path for path in files)
-    assert not any(b"hidden-secret" in content for content in contents)

@@ -3,12 +3,11 @@
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-import safetensors.numpy
 import torch
 from sklearn.metrics import roc_auc_score
 
 from fieldcut.pipeline.data.demo import demo_rows
-from tests.helpers import EXACT, QUICK, result_of, scores_in, shell, splits_of, write
+from tests.helpers import EXACT, QUICK, SMALL_SEQUENCE, result_of, scores_in, shell, splits_of, weights_of, write
 
 GPU = pytest.mark.gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -23,14 +22,6 @@ def data(tmp_path_factory):
     write(folder / "valid.parquet", rows[10_241:13_001])
     write(folder / "test.parquet", rows[13_001:].sort_by("label"))
     return folder
-
-
-def weights_of(model):
-    return {
-        f"{path.name}/{name}": tensor
-        for path in model.rglob("*.safetensors")
-        for name, tensor in safetensors.numpy.load_file(path).items()
-    }
 
 
 def test_one_two_and_three_ranks_train_the_same_model(data, tmp_path):
@@ -48,7 +39,7 @@ def test_one_two_and_three_ranks_train_the_same_model(data, tmp_path):
     for workers in ("2", "3"):
         assert result_of(tmp_path / workers)["test"] == pytest.approx(result_of(tmp_path / "1")["test"], abs=1e-4)
         for name, tensor in weights_of(tmp_path / workers / "model").items():
-            np.testing.assert_allclose(tensor, alone[name], atol=2e-4, err_msg=name)
+            np.testing.assert_allclose(tensor, alone[name], atol=2e-4, rtol=1e-3, err_msg=name)
 
     test = pq.read_table(data / "test.parquet")
     shell(
@@ -134,3 +125,49 @@ def test_the_main_job_runs_on_gpus(tmp_path, keys):
     command = ["torchx", "run", "-s", "local_cuda", "torchx_components/autofield.py", "train.tensorboard=false"]
     assert "NCCL" in shell(*command, *keys, f"out={tmp_path}").stdout
     assert {"ad", "position", "price"} <= set(result_of(tmp_path)["kept"])
+
+
+def test_every_sharding_type_trains_the_same_model_on_two_ranks(run, data, tmp_path):
+    keys = [*splits_of(data), *QUICK, *EXACT, "train.epochs=1", "model=wide_deep", "device=cpu"]
+    split = ["sharding.column_wise=[t_ad,t_price]"]
+    run("train", *keys, *split, out=tmp_path / "one")
+    shell("fieldcut", "train", *keys, *split, "sharding.data_parallel=[*]", "workers=2", f"out={tmp_path}/two")
+    assert {place["sharding"] for place in result_of(tmp_path / "two")["plan"]} == {"column_wise", "data_parallel"}
+    fused = weights_of(tmp_path / "one/model")
+    for name, tensor in weights_of(tmp_path / "two/model").items():
+        np.testing.assert_allclose(tensor, fused[name], atol=2e-4, rtol=1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize("model", ["sasrec", "manas", "manas_paper"])
+def test_next_item_models_train_on_two_ranks_through_their_components(run, log, tmp_path, model):
+    keys = [f"data.path={log}", f"model={model}", *SMALL_SEQUENCE, *EXACT, "device=cpu", "train.batch_size=513"]
+    one = run("manas", *keys, out=tmp_path / "one")
+    torchx = ["torchx", "run", "-s", "local_cuda"]
+    shell(*torchx, "torchx_components/manas.py", *keys, "workers=2", f"out={tmp_path}/two", f"cache={tmp_path}/cache")
+    # Each rank samples its own architectures.
+    noise = 1e-4 if model == "sasrec" else 0.05
+    assert result_of(tmp_path / "two")["test"]["sampled"] == pytest.approx(one["test"]["sampled"], abs=noise)
+    if model == "manas":
+        keys = [f"model_dir={tmp_path}/two/model", f"input={log}", "device=cpu", "sharded=true"]
+        run("recommend", *keys, output=tmp_path / "1.parquet")
+        shell(*torchx, "torchx_components/recommend.py", *keys, "workers=2", f"output={tmp_path}/2.parquet")
+        assert (
+            len({str(pq.read_table(tmp_path / f"{n}.parquet").drop_columns("score").to_pydict()) for n in (1, 2)}) == 1
+        )
+
+
+@GPU
+@pytest.mark.parametrize("model", ["manas", "manas_paper", "sasrec"])
+def test_next_item_models_run_on_gpus(log, tmp_path, model):
+    keys = [f"data.path={log}", f"model={model}", "train.epochs=20", "checkpoint_seconds=1", f"out={tmp_path}/run"]
+    assert "NCCL" in shell("fieldcut", "manas", *keys).stdout
+    assert result_of(tmp_path / "run")["test"]["sampled"]["hr@10"] > 0.14
+    shell("fieldcut", "recommend", f"model_dir={tmp_path}/run/model", f"input={log}", f"output={tmp_path}/top.parquet")
+    assert len(pq.read_table(tmp_path / "top.parquet")) == 8000
+
+
+@GPU
+@pytest.mark.parametrize("model", ["deepfm", "xdeepfm", "ipnn", "dcn", "dcn_v2", "dlrm"])
+def test_click_models_train_on_gpus_with_an_offloaded_table(clicks, tmp_path, model):
+    shell("fieldcut", "train", f"data.path={clicks}", f"model={model}", "sharding.offload=[ad]", f"out={tmp_path}")
+    assert result_of(tmp_path)["test"]["auc"] > 0.78

@@ -1,0 +1,28 @@
+# Tables as large as those of the MLPerf DLRM benchmark on Criteo Terabyte: at most 40 million rows each, at width 128.
+tables:
+- {name: C1, num_embeddings: 40000000, embedding_dim: 128}
+- {name: C2, num_embeddings: 39060, embedding_dim: 128}
+- {name: C3, num_embeddings: 17295, embedding_dim: 128}
+- {name: C4, num_embeddings: 7424, embedding_dim: 128}
+- {name: C5, num_embeddings: 20265, embedding_dim: 128}
+- {name: C6, num_embeddings: 3, embedding_dim: 128}
+- {name: C7, num_embeddings: 7122, embedding_dim: 128}
+- {name: C8, num_embeddings: 1543, embedding_dim: 128}
+- {name: C9, num_embeddings: 63, embedding_dim: 128}
+- {name: C10, num_embeddings: 40000000, embedding_dim: 128}
+- {name: C11, num_embeddings: 3067956, embedding_dim: 128}
+- {name: C12, num_embeddings: 405282, embedding_dim: 128}
+- {name: C13, num_embeddings: 10, embedding_dim: 128}
+- {name: C14, num_embeddings: 2209, embedding_dim: 128}
+- {name: C15, num_embeddings: 11938, embedding_dim: 128}
+- {name: C16, num_embeddings: 155, embedding_dim: 128}
+- {name: C17, num_embeddings: 4, embedding_dim: 128}
+- {name: C18, num_embeddings: 976, embedding_dim: 128}
+- {name: C19, num_embeddings: 14, embedding_dim: 128}
+- {name: C20, num_embeddings: 40000000, embedding_dim: 128}
+- {name: C21, num_embeddings: 40000000, embedding_dim: 128}
+- {name: C22, num_embeddings: 40000000, embedding_dim: 128}
+- {name: C23, num_embeddings: 590152, embedding_dim: 128}
+- {name: C24, num_embeddings: 12973, embedding_dim: 128}
+- {name: C25, num_embeddings: 108, embedding_dim: 128}
+- {name: C26, num_embeddings: 36, embedding_dim: 128}

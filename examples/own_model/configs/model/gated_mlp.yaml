@@ -1,0 +1,4 @@
+defaults: [own]
+target: gated_mlp.GatedMLP
+options:
+  hidden: 64

@@ -1,0 +1,77 @@
+"""Input, run folders and output on a local S3 server."""
+
+import json
+import socket
+
+import pyarrow.parquet as pq
+import pytest
+from pyarrow import fs
+
+from fieldcut import FieldcutError
+from fieldcut.pipeline.data.demo import demo_rows
+from fieldcut.pipeline.runtime import locks, stopping
+from fieldcut.pipeline.storage import Location
+from tests.helpers import QUICK, model_id
+
+ROWS = demo_rows(3000).select(["label", "ad", "price", "browser"])
+
+
+@pytest.fixture(scope="module")
+def s3():
+    """A function from a path to its URL, and the store, which holds two days of clicks."""
+    server_module = pytest.importorskip("moto.server")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    server = server_module.ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    options = f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1&allow_bucket_creation=true"
+
+    def url(path):
+        return f"s3://key:hidden-secret@bucket/{path}?{options}"
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setattr(locks, "BEAT_SECONDS", 0.1)
+        store, _ = fs.FileSystem.from_uri(url(""))
+        store.create_dir("bucket")
+        pq.write_table(ROWS[:700], "bucket/clicks/shop=a/rows.parquet", filesystem=store)
+        pq.write_table(ROWS[700:], "bucket/clicks/shop=b/rows.parquet", filesystem=store)
+        yield url, store
+    server.stop()
+
+
+def test_a_whole_job_and_its_scores_keep_no_key(run, s3, capsys):
+    url, store = s3
+    run("select", f"data.path={url('clicks')}", "train.epochs=1", "budget.fields=2", "verdict.seeds=1", out=url("run"))
+    for _ in range(2):
+        run("predict", model_dir=url("run/model"), input=url("clicks"), output=url("scores"))
+    run("predict", model_dir=url("run/model"), input=url("clicks/shop=a/*.parquet"), output=url("a.parquet"))
+    assert len(pq.read_table("bucket/a.parquet", filesystem=store)) == 700
+    assert pq.read_table("bucket/scores", filesystem=store)["shop"].to_pylist() == ["a"] * 700 + ["b"] * 2300
+    files = {info.path: Location(store, info.path).read_bytes() for info in Location(store, "bucket").files()}
+    assert json.loads(files["bucket/scores/_SUCCESS"])["rows"] == 3000 and "bucket/run/report.html" in files
+    assert any("tfevents" in path for path in files)
+    assert not [path for path, content in files.items() if b"hidden-secret" in content or "/." in path]
+    assert "hidden-secret" not in capsys.readouterr().out
+
+
+def test_a_training_resumes_from_a_checkpoint_there(run, s3, tmp_path, monkeypatch, capsys):
+    url, _ = s3
+    keys = ["train", f"data.path={url('clicks')}", *QUICK]
+    with monkeypatch.context() as patch, pytest.raises(stopping.Stopped):
+        patch.setattr(stopping, "requested", lambda: True)
+        run(*keys, out=url("resumed"))
+    for out in (url("resumed"), tmp_path):
+        run(*keys, out=out)
+    assert "Resumed at step 4" in capsys.readouterr().out
+    assert json.loads(Location.of(url("resumed/model/model.json")).read_bytes())["id"] == model_id(tmp_path)
+
+
+def test_a_live_lease_refuses_and_a_dead_one_is_taken_over(s3, world):
+    folder = Location.of(s3[0]("leased"))
+    with locks.locked(folder, world, "taken"), pytest.raises(FieldcutError, match="taken"):  # noqa: SIM117
+        with locks.locked(folder, world, "taken"):
+            pass
+    (folder / locks.LOCK).write_bytes(b"a job that was killed")
+    with locks.locked(folder, world, "taken"):
+        assert b"killed" not in (folder / locks.LOCK).read_bytes()
