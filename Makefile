@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint bench
 
 install: $(INSTALLED)
 
@@ -13,9 +13,19 @@ demo: $(INSTALLED)
 	$(BIN)/fieldcut select
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+PEERS := .venv/peers
+
+$(PEERS)/.installed: benchmarks/speed/peers/requirements.txt | $(INSTALLED)
+	$(BIN)/python -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --requirement $<
+	touch $@
+
+bench: $(PEERS)/.installed
+	FIELDCUT_PEERS=$(PEERS) $(BIN)/python -m benchmarks.speed $(JOBS)

@@ -39,7 +39,7 @@ class SequenceModelSettings(ModelSettings):
 
     recipe: ClassVar[dict[str, Any]] = {}
 
-    width: int = 256
+    width: int = 512
     untied: bool = True
     history: int = 10
     dropout: float = 0.6
@@ -101,6 +101,7 @@ class ManasPaperSettings(ManasSettings):
         "precision": "fp32",
         "loss": "pairwise",
         "ensemble": 1,
+        "smoothing": 0,
         "optimiser": "adam",
         "select_on": "sampled/ndcg@5",
     }

@@ -1,5 +1,6 @@
 """Layers that the click models share."""
 
+import functools
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -7,24 +8,43 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+_MASK_OFFSETS, _MIN_ONEDNN_ROWS = 2**16, 256
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`F.linear`. Large fp32 products on a CPU go to oneDNN, which on AMD's is twice as fast as torch's default."""
+    plain = (
+        torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.is_available()
+    )
+    if plain or not x.is_cpu or x.dtype != torch.float32 or x.dim() != 2 or len(x) < _MIN_ONEDNN_ROWS:
+        return F.linear(x, weight, bias)
+    return F.linear(x.contiguous().to_mkldnn(), weight, bias).to_dense()
+
+
+class Linear(nn.Linear):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.weight, self.bias)
+
 
 class Dropout(nn.Module):
-    """Dropout from one random byte per value, which on a CPU is many times faster than `nn.Dropout`.
-
-    The rate is rounded to a multiple of 1/256.
-    """
+    """On a CPU, drawing a mask takes longer than the products around it. So there a mask is a stretch of one fixed
+    random sequence, from a random place."""
 
     def __init__(self, rate: float) -> None:
         super().__init__()
-        self.dropped_bytes = round(rate * 256)
+        self.rate = rate
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not self.training or not self.dropped_bytes:
-            return x
-        words = torch.empty(x.numel() // 8 + 1, dtype=torch.int64, device=x.device).random_(-(2**63), None)
-        draws = words.view(torch.uint8)[: x.numel()].view(x.shape)
-        keep = draws.clamp_(self.dropped_bytes - 1, self.dropped_bytes).sub_(self.dropped_bytes - 1)
-        return x * keep.to(x.dtype).mul_(256 / (256 - self.dropped_bytes))
+        if not self.training or not self.rate or not x.is_cpu:
+            return F.dropout(x, self.rate, self.training)
+        start = int(torch.randint(_MASK_OFFSETS, ()))
+        masks = _masks(self.rate, x.dtype, 1 << (x.numel() + _MASK_OFFSETS).bit_length())
+        return x * masks[start : start + x.numel()].view(x.shape)
+
+
+@functools.lru_cache(32)
+def _masks(rate: float, dtype: torch.dtype, size: int) -> torch.Tensor:
+    return (torch.rand(size, generator=torch.Generator().manual_seed(size)) >= rate).to(dtype) / (1 - rate)
 
 
 class BatchNorm(nn.BatchNorm1d):
@@ -37,12 +57,14 @@ class BatchNorm(nn.BatchNorm1d):
 
 
 class Logit(nn.Linear):
-    """[rows, width] to [rows], in full precision, since rounded logits would tie."""
+    """[rows, width] to [rows]. Outside training it is in full precision, since rounded logits would tie."""
 
     def __init__(self, width: int) -> None:
         super().__init__(width, 1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.training:
+            return super().forward(x).squeeze(1).float()
         with torch.autocast(x.device.type, enabled=False):
             return super().forward(x.float()).squeeze(1)
 
@@ -53,6 +75,6 @@ class Tower(nn.Sequential):
     def __init__(self, width: int, hidden: Sequence[int], dropout: float, batch_norm: bool = False) -> None:
         layers: list[nn.Module] = []
         for inputs, outputs in pairwise([width, *hidden]):
-            layers += [nn.Linear(inputs, outputs), *[BatchNorm(outputs)] * batch_norm, nn.ReLU(True), Dropout(dropout)]
+            layers += [Linear(inputs, outputs), *[BatchNorm(outputs)] * batch_norm, nn.ReLU(True), Dropout(dropout)]
         super().__init__(*layers)
         self.width = hidden[-1] if hidden else width

@@ -105,3 +105,7 @@ def _settings_of(run: str) -> dict[str, Any]:
         raise FieldcutError("from_run= must name the folder of a `fieldcut select` run.")
     stored["budget"] |= dict.fromkeys(("fields", "memory", "lookups", "price"))
     return {key: value for key, value in stored.items() if key not in (*PLACEMENT_KEYS, "command", "data_key")}
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fieldcut.models.layers import Dropout
+from fieldcut.models.layers import Dropout, Linear
 from fieldcut.models.sequence.architecture import Architecture
 from fieldcut.models.sequence.node_store import NodeStore
 from fieldcut.models.sequence.sequence_model import History
@@ -20,9 +20,9 @@ class TwoLayers(nn.Module):
 
     def __init__(self, inputs: int, hidden: int, outputs: int, dropout: float, count: int) -> None:
         super().__init__()
-        self.first, self.dropout = nn.Linear(inputs, count * hidden), Dropout(dropout)
+        self.first, self.dropout = Linear(inputs, count * hidden), Dropout(dropout)
         self.second, self.biases = (
-            nn.Linear(count * hidden, outputs, bias=False),
+            Linear(count * hidden, outputs, bias=False),
             nn.Parameter(torch.zeros(count, outputs)),
         )
         self.masks: torch.Tensor

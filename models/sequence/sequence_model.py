@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fieldcut.models.layers import Dropout
+from fieldcut.models.layers import Dropout, linear
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class SequenceModel(nn.Module):
 
     def scores(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         """[rows, candidates], for keys that all rows share, [candidates, width], or each row's own."""
-        return queries @ keys.T if keys.dim() == 2 else (keys @ queries[:, :, None])[:, :, 0]
+        return linear(queries, keys) if keys.dim() == 2 else (keys @ queries[:, :, None])[:, :, 0]
 
     def queries_and_penalty(self, history: History, candidates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """For training. The penalty is added to the batch's summed loss."""

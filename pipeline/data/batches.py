@@ -37,19 +37,17 @@ def jagged(
     bags: Mapping[str, Bags], start: int, stop: int, capacity: int, weighted: bool, device: torch.device
 ) -> KeyedJaggedTensor:
     """Rows `start` to `stop` of every field, padded to `capacity` rows."""
+    offsets = np.stack([field.offsets[start : stop + 1] for field in bags.values()])
     lengths = np.zeros((len(bags), capacity), np.int32)
-    sizes = []
-    for row, field in zip(lengths, bags.values(), strict=True):
-        np.subtract(field.offsets[start + 1 : stop + 1], field.offsets[start:stop], out=row[: stop - start])
-        sizes.append(int(field.offsets[stop] - field.offsets[start]))
-    ids = np.empty(sum(sizes), np.int64)
-    weights = np.ones(len(ids) * weighted, np.float32)
-    end = 0
-    for size, field in zip(sizes, bags.values(), strict=True):
-        first, end = int(field.offsets[start]), end + size
-        ids[end - size : end] = field.ids[first : first + size]
-        if weighted and field.weights is not None:
-            weights[end - size : end] = field.weights[first : first + size]
+    np.subtract(offsets[:, 1:], offsets[:, :-1], out=lengths[:, : stop - start])
+    parts = list(zip(bags.values(), offsets[:, 0].tolist(), offsets[:, -1].tolist(), strict=True))
+    sizes = [last - first for _, first, last in parts]
+    ids = np.concatenate([field.ids[first:last] for field, first, last in parts], dtype=np.int64)
+    weights, end = np.ones(len(ids) * weighted, np.float32), 0
+    for field, first, last in parts if weighted else ():
+        end += last - first
+        if field.weights is not None:
+            weights[end - (last - first) : end] = field.weights[first:last]
     return KeyedJaggedTensor(
         keys=list(bags),
         values=_tensor(ids, device),
@@ -108,4 +106,6 @@ class Loader:
 
 
 def _tensor(array: Array, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    """A copy from pinned memory does not wait for the GPU, so the next batch is made while this one trains."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,9 +1,10 @@
 """Raw columns to ids. Training and prediction both go through here.
 
-An encoded column has one of three types: int32, one id; float32, a position between two neighbouring rows;
+An encoded column has one of three types: int32, one id or -1 for none; float32, a position between two neighbouring rows;
 or a list of (id, weight).
 """
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,12 +53,14 @@ class Bags:
             return cls(ids, weights, _offsets(lengths))
         values = encoded.to_numpy()
         if pa.types.is_integer(encoded.type):
-            return cls(values, None, np.arange(len(values) + 1, dtype=np.int32))
+            if values.min(initial=0) == _NO_ID:
+                return cls(values[values != _NO_ID], None, _offsets(values != _NO_ID))
+            return cls(values, None, _steps(len(values), 1))
         ids, weights = np.empty((len(values), 2), np.int32), np.empty((len(values), 2), np.float32)
         lower = np.minimum(np.floor(values), table_rows - 2)
         ids[:, 0], ids[:, 1] = lower, lower + 1
         weights[:, 0], weights[:, 1] = 1 - (values - lower), values - lower
-        return cls(ids.ravel(), weights.ravel(), np.arange(0, ids.size + 1, 2, dtype=np.int32))
+        return cls(ids.ravel(), weights.ravel(), _steps(len(values), 2))
 
     @property
     def row_of_id(self) -> Array:
@@ -73,7 +76,7 @@ def encode_field(name: str, schema: Schema, rows: pa.Table) -> pa.Array:
             return _encode_times(as_seconds(rows[name], spec.format))
         if spec.kind == "vector":
             return _encode_vectors(rows[name], spec)
-        if spec.kind == "categorical" and table.ids != "given":
+        if spec.kind == "categorical":
             return pa.array(_ids(rows[name], table, schema))
         return _encode_bags(name, schema, rows)
 
@@ -114,6 +117,10 @@ def _ids(values: pa.Array | pa.ChunkedArray, table: Table, schema: Schema) -> Ar
         buckets = (hash_text(text) % np.uint64(table.num_embeddings - FIRST_ID)).astype(np.int32) + FIRST_ID
         return np.where(text.is_null().to_numpy(zero_copy_only=False), NULL_ID, buckets)
 
+    if table.ids == "given" and pa.types.is_integer(values.type):
+        low, high = pc.min_max(values).as_py().values()
+        if low is None or (low >= 0 and high < table.num_embeddings):
+            return plain(values).cast(pa.int32()).fill_null(_NO_ID).to_numpy()
     return per_distinct(values, convert)
 
 
@@ -162,6 +169,12 @@ def _encode_vectors(values: pa.ChunkedArray, spec: Field) -> pa.Array:
     present, vectors = raw_vectors(values, spec.delimiter, length)
     weights = np.nan_to_num((vectors - np.array(spec.mean)) / np.array(spec.scale)).clip(-10, 10) / np.sqrt(length)
     return _lists(present * length, np.tile(np.arange(length), len(vectors)), weights.ravel())
+
+
+@functools.lru_cache(4)
+def _steps(rows: int, ids: int) -> Array:
+    """The offsets of rows that all have as many ids. Fields share them."""
+    return np.arange(0, rows * ids + 1, ids, dtype=np.int32)
 
 
 def _offsets(lengths: Array) -> Array:

@@ -160,7 +160,10 @@ def _field_columns(source: Source, settings: DataSettings, own: Schema | None) -
         if name in (settings.label, settings.weight) and spec.kind not in (None, "ignore"):
             raise FieldcutError(f"'{name}' is the label or the row weight, so it cannot be a field.")
     reserved = {settings.label, settings.weight, *(spec.weights for spec in settings.fields.values())}
-    offered = [*own.table_of, *settings.fields] if own else source.types
+    # In the order of the tables, which spares TorchRec from permuting every batch.
+    offered = (
+        [*(name for table in own.tables for name in table.feature_names), *settings.fields] if own else source.types
+    )
     columns = [name for name in dict.fromkeys(offered) if name not in reserved and settings.of(name).kind != "ignore"]
     if own and (left_out := own.table_of.keys() - set(columns)):
         raise FieldcutError(f"'{min(left_out)}' has a table but cannot be a field. Remove it from the table config.")

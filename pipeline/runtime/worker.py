@@ -1,6 +1,7 @@
 """One rank of a job. The launcher runs this module."""
 
 import errno
+import gc
 import importlib
 import logging
 import os
@@ -47,10 +48,13 @@ def _run(order: Order, local_rank: int) -> None:
     command, job = order.command, order.job
     sys.argv = ["fieldcut", command, *order.overrides]
     quiet_libraries()
+    gc.disable()  # Importing torch makes a million objects that stay, and the collector would look at them again and again.
     try:
         module = importlib.import_module(f"fieldcut.pipeline.commands.{command}")
     except (ImportError, OSError, AttributeError, RuntimeError) as error:
         raise FieldcutError(stack.explain_import_failure(error)) from None
+    gc.freeze()
+    gc.enable()
     from fieldcut.pipeline.report.console import console, say
     from fieldcut.pipeline.runtime.world import World
 

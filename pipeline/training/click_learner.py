@@ -42,7 +42,7 @@ class ClickLearner(Learner):
         self.validation_interval = min(max(-(-self.steps_per_epoch // 2), _MIN_INTERVAL), _MAX_INTERVAL)
         # Averaging touches every table row, so with large tables it must be rare to stay a small part of the time.
         rows = sum(table.num_embeddings for table in self.network.schema.all_tables)
-        self.averaging_interval = max(8, rows // (self.batch_size * len(schema.fields)))
+        self.averaging_interval = max(8, 2 * rows // (self.batch_size * len(schema.fields)))
 
     def steps(self, last: int, selector: Selector | None = None) -> Steps:
         return self.train(last, lambda batch: self._loss_share(batch, selector), self._parameters, self.optimisers)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fieldcut.models.layers import BatchNorm, Dropout, Logit
+from fieldcut.models.layers import BatchNorm, Dropout, Linear, Logit
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
@@ -10,6 +10,21 @@ def test_dropout_drops_its_rate_everywhere_and_keeps_the_mean(rate):
     dropped = Dropout(rate)(torch.ones(40_000, 8))
     assert (dropped == 0).float().mean(dim=0).tolist() == pytest.approx([rate] * 8, abs=0.012)
     assert dropped.mean().item() == pytest.approx(1, abs=0.02)
+
+
+def test_dropout_masks_are_unrelated_between_steps_and_between_neighbours():
+    torch.manual_seed(0)
+    first, second = (Dropout(0.5)(torch.ones(2000, 50)) for _ in range(2))
+    pairs = torch.stack([first[1:], second[1:], first[:-1], first[1:].roll(1, 1)]).flatten(1)
+    assert (pairs.corrcoef() - torch.eye(4)).abs().max() < 0.02
+
+
+def test_a_large_product_has_the_values_and_gradients_of_a_plain_one():
+    layer, x = Linear(7, 5), torch.randn(300, 14, requires_grad=True)
+    ours, plain = layer(x[:, ::2]), torch.nn.Linear.forward(layer, x[:, ::2])
+    slopes = (torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]) for y in (ours, plain))
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*slopes, atol=1e-3, rtol=1e-4)
 
 
 def test_dropout_is_off_in_evaluation():
@@ -25,4 +40,4 @@ def test_batch_norm_takes_a_short_batch_and_learns_nothing_from_it(rows):
 
 def test_logits_stay_in_full_precision():
     with torch.autocast("cpu", torch.bfloat16):
-        assert Logit(4)(torch.ones(2, 4, dtype=torch.bfloat16)).dtype == torch.float32
+        assert not torch.equal(logits := Logit(4).eval()(torch.rand(9, 4).bfloat16()), logits.bfloat16().float())

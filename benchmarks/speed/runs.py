@@ -1,0 +1,65 @@
+"""Run one whole command, fieldcut's or a peer's, and say what it took."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+PEERS = Path(__file__).parent / "peers"
+
+
+@dataclass(frozen=True)
+class Run:
+    """`peak` is the most resident memory of all its processes together, in MiB."""
+
+    seconds: float
+    peak: float
+    rows_per_second: float | None = None
+    quality: float | None = None
+
+
+def timed(command):
+    """Seconds, peak memory and what the command printed."""
+    with tempfile.TemporaryFile("w+") as printed:
+        started, peak = time.perf_counter(), 0
+        process = psutil.Popen(list(map(str, command)), stdout=printed, stderr=subprocess.STDOUT)
+        while True:
+            try:
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+                status = process.wait(0.2)
+                break
+            except (psutil.TimeoutExpired, psutil.NoSuchProcess):
+                continue
+        seconds = time.perf_counter() - started
+        printed.seek(0)
+        if status:
+            raise SystemExit(f"{command} failed:\n{printed.read()[-3000:]}")
+        return seconds, peak / 2**20, printed.read()
+
+
+def peer(script, *arguments):
+    """Stock TorchRec runs on fieldcut's own torch and TorchRec, and the others in `$FIELDCUT_PEERS`."""
+    own = script in ("stock_torchrec", "dense_adam")
+    python = sys.executable if own else Path(os.environ["FIELDCUT_PEERS"], "bin/python")
+    seconds, peak, printed = timed([python, PEERS / f"{script}.py", *arguments])
+    return Run(seconds, peak, **json.loads([line for line in printed.splitlines() if line.startswith("{")][-1]))
+
+
+def fieldcut(command, folder, *keys):
+    """The run, its folder, and its result if it has one."""
+    out = folder / uuid.uuid4().hex
+    place = f"output={out}.parquet" if command in ("predict", "recommend") else f"out={out}"
+    seconds, peak, _ = timed(
+        [sys.executable, "-m", "fieldcut.pipeline.cli", command, *keys, place, f"cache={folder}/cache"]
+    )
+    result = json.loads((out / "result.json").read_text()) if (out / "result.json").exists() else {}
+    test = result.get("test", {})
+    quality = test["full"]["ndcg@10"] if "full" in test else test.get("auc")
+    return Run(seconds, peak, result.get("training", {}).get("rows_per_second"), quality), out, result
