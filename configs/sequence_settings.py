@@ -42,7 +42,7 @@ class SequenceModelSettings(ModelSettings):
     width: int = 512
     untied: bool = True
     history: int = 10
-    dropout: float = 0.6
+    dropout: float = 0.65
 
     def __post_init__(self) -> None:
         super().__post_init__()

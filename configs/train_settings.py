@@ -45,7 +45,7 @@ class SequenceTrainSettings(FitSettings):
 
     patience: int = 2
     weight_decay: float = 0.05
-    table_learning_rate: float = 0.05
+    table_learning_rate: float = 0.06
     table_damping: float = 0.001
     loss: str = "softmax"
     ensemble: int = 8

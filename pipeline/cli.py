@@ -78,11 +78,11 @@ def _job(command: str, arguments: list[str]) -> Any:
     job = compose_job(command, arguments)
     if earlier_run := getattr(job, "from_run", None):
         job = compose_job(command, arguments, _settings_of(earlier_run))
-    _check_named_settings(job)
+    check_named_settings(job)
     return job
 
 
-def _check_named_settings(job: Any) -> None:
+def check_named_settings(job: Any) -> None:
     from fieldcut.configs.compose import named_settings, with_model
 
     for words in getattr(job, "selectors", ()):

@@ -102,7 +102,7 @@ def search():
     for rows in ROWS:
         folder, data = ids(rows)
         keys = [*EPOCH, f"model.hidden={LARGE}", f"train.batch_size={BATCH}", "selection.epochs=1", "verdict.seeds=0"]
-        _, out, result = fieldcut("select", folder, data, *keys, "budget.fields=8")
+        result = fieldcut("select", folder, data, *keys, "budget.fields=8")[2]
         ratio = result["search"]["seconds"] / result["search"]["training_seconds"]
         print(f"| A search step over a training step | {rows:,} | | | {ratio:.2f}x | | | | |", flush=True)
 

@@ -1,7 +1,7 @@
 """Raw columns to ids. Training and prediction both go through here.
 
-An encoded column has one of three types: int32, one id or -1 for none; float32, a position between two neighbouring rows;
-or a list of (id, weight).
+An encoded column has one of three types: int32, one id or -1 for none; float32, a position between two neighbouring
+rows; or a list of (id, weight).
 """
 
 import functools

@@ -1,12 +1,11 @@
 """The sharding plan and the memory that it takes."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from fieldcut.pipeline.report import words
 from fieldcut.pipeline.report.findings import Table
 from fieldcut.pipeline.report.terminal import show_tables
-from fieldcut.pipeline.runtime.planning import Cluster, Placement
+from fieldcut.pipeline.runtime.planning import Cluster, Placement, memory_by_rank
 
 _MAX_TABLES = 30
 
@@ -25,19 +24,16 @@ def show_plan(placements: Sequence[Placement], cluster: Cluster) -> None:
     note = f"The largest {len(rows)} of {len(placements):,} tables." * (len(rows) < len(placements))
     tables = Table(f"The plan for {cluster}", {"Table": "", "Sharding": "", "Ranks": "", "Per rank": "s"}, rows, note)
 
-    held = {offloaded: Counter[int]() for offloaded in (False, True)}
-    for place in placements:
-        held[place.offloaded].update(place.bytes_by_rank)
     alike: dict[tuple[str, ...], list[int]] = {}
-    for rank in range(cluster.size):
-        own, offloaded = held[False][rank], held[True][rank]
-        # Beside the weights are their average, and in host memory the best so far.
-        device, host = (2 * own, own + 3 * offloaded) if cluster.gpu_bytes else (0, 3 * own)
-        alike.setdefault((words.size(own + offloaded), words.size(device), words.size(host)), []).append(rank)
+    memories = memory_by_rank(placements, cluster)
+    # In one unit, so that ranks which hold next to nothing share a line.
+    unit, name = (2**30, "GiB") if max(memory.tables for memory in memories) > 2**30 else (2**20, "MiB")
+    for rank, memory in enumerate(memories):
+        alike.setdefault(tuple(f"{size / unit:.1f} {name}" for size in vars(memory).values()), []).append(rank)
     columns = {"Ranks": "", "Tables": "s", "GPU memory": "s", "Host memory": "s"}
     note = "With the averaged and the best weights. Adagrad adds 4 bytes a row, and activations come on top."
-    memory = Table("Memory per rank", columns, [(_ranges(ranks), *sizes) for sizes, ranks in alike.items()], note)
-    show_tables([vars(tables), vars(memory)])
+    per_rank = Table("Memory per rank", columns, [(_ranges(ranks), *sizes) for sizes, ranks in alike.items()], note)
+    show_tables([vars(tables), vars(per_rank)])
 
 
 def _ranges(ranks: Sequence[int]) -> str:

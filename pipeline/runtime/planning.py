@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +64,15 @@ class Placement:
     bytes_by_rank: dict[int, int]
 
 
+@dataclass(frozen=True)
+class Memory:
+    """One rank's bytes: of its tables alone, and with their copies."""
+
+    tables: int
+    gpu: int
+    host: int
+
+
 def buildable(configs: Sequence[EmbeddingBagConfig]) -> list[EmbeddingBagConfig]:
     """Mean pooling arrives as per-id weights, which lets fields that share a table pool differently."""
     return [
@@ -98,7 +108,7 @@ def plan_tables(collection: EmbeddingBagCollection, cluster: Cluster, settings: 
         debug=False,
     )
     try:
-        return planner.plan(collection, [EmbeddingBagCollectionSharder()])
+        plan = planner.plan(collection, [EmbeddingBagCollectionSharder()])
     except PlannerError:
         largest = max(configs, key=lambda config: embedding_bytes([config]))
         offload = f", set sharding.offload=[{largest.feature_names[0]}]" * bool(cluster.gpu_bytes)
@@ -106,6 +116,23 @@ def plan_tables(collection: EmbeddingBagCollection, cluster: Cluster, settings: 
             f"{embedding_bytes(configs) / 2**30:.1f} GiB of tables do not fit on {cluster}, beside their averaged "
             f"copy. The largest is that of '{largest.feature_names[0]}'. Shrink it{offload}, or use more memory."
         ) from None
+    hosts = [memory.host for memory in memory_by_rank(placements(plan, configs), cluster)]
+    needed = max(sum(hosts[first : first + cluster.workers]) for first in range(0, cluster.size, cluster.workers))
+    if needed > cluster.host_bytes:
+        raise FieldcutError(
+            f"The tables do not fit on {cluster}: the best weights so far take {needed / 2**30:.1f} GiB of one "
+            "machine's own memory. Use more of it, or more machines; for a dry run, set resources.memory."
+        )
+    return plan
+
+
+def memory_by_rank(placed: Sequence[Placement], cluster: Cluster) -> list[Memory]:
+    """Beside the weights lies their average, and in host memory the best so far."""
+    held = {offloaded: Counter[int]() for offloaded in (False, True)}
+    for place in placed:
+        held[place.offloaded or not cluster.gpu_bytes].update(place.bytes_by_rank)
+    pairs = [(held[False][rank], held[True][rank]) for rank in range(cluster.size)]
+    return [Memory(on_gpu + on_host, 2 * on_gpu, on_gpu + _HOST_COPIES * on_host) for on_gpu, on_host in pairs]
 
 
 def placements(plan: Any, configs: Sequence[EmbeddingBagConfig]) -> list[Placement]:

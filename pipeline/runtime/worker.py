@@ -48,7 +48,8 @@ def _run(order: Order, local_rank: int) -> None:
     command, job = order.command, order.job
     sys.argv = ["fieldcut", command, *order.overrides]
     quiet_libraries()
-    gc.disable()  # Importing torch makes a million objects that stay, and the collector would look at them again and again.
+    # Importing torch makes a million objects that stay, and the collector would look at them again and again.
+    gc.disable()
     try:
         module = importlib.import_module(f"fieldcut.pipeline.commands.{command}")
     except (ImportError, OSError, AttributeError, RuntimeError) as error:

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from fieldcut.models.sequence.registry import SEQUENCE_MODELS
 from fieldcut.models.sequence.sequence_model import History
 from fieldcut.pipeline.data.schema import Field, Schema, Table
+from fieldcut.pipeline.data.values import Array
 from fieldcut.pipeline.data.vocabulary import FIRST_ID, NULL_ID, Vocabulary
 from fieldcut.pipeline.logs.batches import Seen
 from fieldcut.pipeline.runtime.sharding import TableTraining
@@ -48,6 +51,11 @@ class SequenceNetwork(Network):
 
         TorchRec needs as many lookups on every rank, so a rank with fewer gives the difference as `spare`.
         """
+        if not self.world.has_group:
+            # For one record, building TorchRec's input would take longer than the model.
+            table = self.tables.shards[0].weights
+            context = F.embedding(history + self.rows, table) if self._untied else 0
+            return [F.embedding(history, table) + context, *(F.embedding(ids, table) for ids in others)]
         ids = [history, *others]
         flat = torch.cat([*(part.flatten() for part in ids), history.new_full((spare,), NULL_ID)])
         used = (flat != NULL_ID)[:, None].repeat(1, 2)
@@ -63,6 +71,11 @@ class SequenceNetwork(Network):
         per_row = sum(part.shape[1] for part in (ids, *others))
         items, *rest = self.embed(ids, others, (capacity - len(ids)) * per_row)
         return History(items, (ids != NULL_ID).sum(1)), rest
+
+    def names(self, ids: Array) -> list[list[str]]:
+        """The log's own ids, as text, for a matrix of ids. Padding gets an arbitrary one."""
+        values = self.vocabulary.entries["value"].take(np.maximum(ids.ravel() - FIRST_ID, 0))
+        return values.to_numpy(zero_copy_only=False).reshape(ids.shape).tolist()
 
     def catalogue_scores(self, queries: torch.Tensor, seen: Seen) -> Iterator[tuple[slice, int, torch.Tensor]]:
         """Every item's score in blocks, each with its rows and first item id. Seen items score minus infinity."""

@@ -56,56 +56,50 @@ class Recommender:
             items = self.network.vocabulary.ids(as_text(pa.array([item for items in histories for item in items])))
         owners = np.repeat(np.arange(len(histories)), [len(items) for items in histories])
         timelines = timelines_of(pa.array(range(len(histories))), owners, items, np.arange(len(items)), self._repeats)
-        found = [Recommendation([], [], None) for _ in histories]
+        found: list[list[dict[str, Any]]] = [[] for _ in histories]
         for first in range(0, len(histories), USERS_PER_BATCH):
             users, rows = self.top(timelines, first, k)
             for user, row in zip(users.tolist(), rows.to_pylist(), strict=True):
-                found[user] = Recommendation(
-                    [*found[user].items, row["item"]], [*found[user].scores, row["score"]], row["expression"]
-                )
-        return found
+                found[user].append(row)
+        return [
+            Recommendation(
+                [row["item"] for row in rows], [row["score"] for row in rows], rows[0]["expression"] if rows else None
+            )
+            for rows in found
+        ]
 
     @torch.no_grad()
     def top(self, timelines: Timelines, first: int, k: int) -> tuple[Array, pa.Table]:
         """For a batch of users from `first` on: the user of each recommendation, and its columns."""
-        network, device, edges = (
-            self.network,
-            self.network.world.device,
-            timelines.starts[first : first + USERS_PER_BATCH + 1],
-        )
-        known = np.flatnonzero(np.diff(edges))
+        edges, k = timelines.starts[first : first + USERS_PER_BATCH + 1], min(k, len(self._names))
+        count, known = len(edges) - 1, np.flatnonzero(np.diff(edges))
         starts, stops = edges[known], edges[known + 1]
-        ids = timelines.histories(starts, stops, network.settings["history"])
-        history, _ = network.history(ids_on(ids, device), USERS_PER_BATCH if network.world.size > 1 else len(ids))
-        texts: list[str | None] = [None] * len(ids)
-        if not len(ids):
-            queries = history.items[:, 0]
-        elif isinstance(network.model, ExpressionModel):
-            architecture = network.model.architecture(history, sample=False)
-            names = (
-                self._names.take(np.maximum(ids.ravel() - FIRST_ID, 0))
-                .to_numpy(zero_copy_only=False)
-                .reshape(ids.shape)
-            )
-            texts = [tree.text(row) for tree, row in zip(architecture.trees(history.lengths), names, strict=True)]
-            queries = network.model(history, architecture)
-        else:
-            queries = network.model(history)
-        seen = Seen.of(timelines.stretches(starts if self._repeats == "drop" else stops, stops), device)
-        k = min(k, len(self._names))
-        items, scores = np.tile(np.arange(k), (len(edges) - 1, 1)), np.full((len(edges) - 1, k), np.nan, np.float32)
-        scores[known], items[known] = self._best(queries, seen, k)
+        # Ids run from common to rare, so the first are the answer for a user of whom nothing is known.
+        items, scores, texts = np.tile(np.arange(k), (count, 1)), np.full((count, k), np.nan), np.full(count, None)
+        queries, texts[known] = self._queries(timelines.histories(starts, stops, self.network.settings["history"]))
+        seen = timelines.stretches(starts if self._repeats == "drop" else stops, stops)
+        scores[known], items[known] = self._best(queries, Seen.of(seen, queries.device), k)
         users, places = np.nonzero(scores != -np.inf)
-        of_users = np.full(len(edges) - 1, None)
-        of_users[known] = texts
-        columns = [
-            places + 1,
-            self._names.take(items[users, places]),
-            pa.array(scores[users, places], from_pandas=True),
-        ]
-        return first + users, pa.table([*columns, pa.array(of_users, pa.string()).take(users)], self.schema.names).cast(
-            self.schema
-        )
+        columns = {
+            "rank": places + 1,
+            "item": self._names.take(items[users, places]),
+            "score": pa.array(scores[users, places], from_pandas=True),
+            "expression": pa.array(texts, pa.string()).take(users),
+        }
+        return first + users, pa.table(columns).cast(self.schema)
+
+    def _queries(self, ids: Array) -> tuple[torch.Tensor, list[str] | None]:
+        """And the expressions behind them, if the model writes any."""
+        network, model = self.network, self.network.model
+        capacity = USERS_PER_BATCH if network.world.size > 1 else len(ids)
+        history, _ = network.history(ids_on(ids, network.world.device), capacity)
+        if not len(ids):
+            return history.items[:, 0], None
+        if not isinstance(model, ExpressionModel):
+            return model(history), None
+        architecture = model.architecture(history, sample=False)
+        trees = zip(architecture.trees(history.lengths), network.names(ids), strict=True)
+        return model(history, architecture), [tree.text(names) for tree, names in trees]
 
     def _best(self, queries: torch.Tensor, seen: Seen, k: int) -> tuple[Array, Array]:
         best = queries.new_full((len(queries), k), -torch.inf)

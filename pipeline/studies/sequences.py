@@ -54,9 +54,17 @@ def overall(lab: SequenceLab) -> Findings:
     for name, job in lab.models(list(SEQUENCE_MODEL_SETTINGS)).items():
         records = lab.records(name, job)
         figures = [spread(record["test"][among][metric] for record in records) for among, metric in shown]
-        rows.append([name, *figures, statistics.fmean(record["training"]["seconds"] for record in records)])
-    columns = {"Model": ""} | {f"{metric.upper()}, {among}": ".4f" for among, metric in shown} | {"Training, s": ".0f"}
-    title, note = f"Test rows, under {lab.protocol}", "Full is the whole catalogue, and sampled is 99 negatives."
+        valid = statistics.fmean(record["valid"][job.train.select_on] for record in records)
+        rows.append([name, *figures, valid, statistics.fmean(record["training"]["seconds"] for record in records)])
+    columns = (
+        {"Model": ""}
+        | {f"{metric.upper()}, {among}": ".4f" for among, metric in shown}
+        | {"Validation": ".4f", "Training, s": ".0f"}
+    )
+    title, note = (
+        f"Test rows, under {lab.protocol}",
+        "Full is the whole catalogue, and sampled is 99 negatives. Validation is each model's train.select_on.",
+    )
     series = Series("", [row[0] for row in rows], [row[2] for row in rows], "marks")
     return Findings([Table(title, columns, rows, note)], [Chart(title, "", "NDCG@10, full ranking", [series], "names")])
 
