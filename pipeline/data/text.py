@@ -4,7 +4,6 @@ import functools
 import io
 import itertools
 import re
-import shutil
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -35,7 +34,9 @@ def _plain_copy(file: InputFile, settings: TextSettings, scratch: Path) -> Path:
     location, copy = file.location, scratch / "rows"
     try:
         with location.filesystem.open_input_stream(location.path) as stream, copy.open("w", encoding="utf-8") as target:
-            shutil.copyfileobj(io.TextIOWrapper(stream, settings.encoding), target, 2**22)
+            # A line of only spaces would make DuckDB take the file for one column.
+            lines = io.TextIOWrapper(stream, settings.encoding)
+            target.writelines(line for line in lines if line[0] != " " or line.strip(" \n"))
     except (LookupError, UnicodeError) as error:
         raise FieldcutError(
             f"Cannot read {location} as {settings.encoding}: {error}. Set data.text.encoding."
