@@ -12,7 +12,7 @@ from fieldcut.pipeline.data.schema import Schema
 from fieldcut.pipeline.data.vocabulary import UNSEEN_ID
 from fieldcut.pipeline.training.network import schema_for
 from fieldcut.selection.budget import Budget
-from fieldcut.selection.costs import Costs
+from fieldcut.selection.costs import Costs, Ledger, Move
 from fieldcut.selection.tables import Cut, embedding_bytes
 
 
@@ -39,6 +39,19 @@ def plan_budget(dataset: Dataset, settings: BudgetSettings, model: ModelSettings
         )
     budget.check(costs)
     return schema, costs, budget
+
+
+def without_idle_fields(cut: Cut, dataset: Dataset, costs: Costs, budget: Budget) -> Cut:
+    """A row id or a constant takes next to no bytes, so a memory budget alone would keep it."""
+    idle = [
+        name
+        for name, *others in budget.droppable(costs.fields)
+        if not others and (profile := dataset.profile[name]).kind == "categorical"
+        if "constant" in profile.flags or ("row id" in profile.flags and not profile.null_share)
+    ]
+    ledger = Ledger(costs, cut)
+    ledger.apply(Move(tuple(idle)))
+    return ledger.cut if ledger.open else cut
 
 
 def _check_names(schema: Schema, settings: BudgetSettings) -> None:

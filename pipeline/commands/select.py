@@ -6,7 +6,7 @@ from typing import Any
 
 from fieldcut import FieldcutError
 from fieldcut.configs.jobs import SelectJob
-from fieldcut.pipeline.budgeting import plan_budget
+from fieldcut.pipeline.budgeting import plan_budget, without_idle_fields
 from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.schema import Schema
@@ -75,6 +75,8 @@ class Selection:
         attempts = [] if decided else self._confirm(search)
         cleared = max((attempt.steps for attempt in attempts if attempt.cleared), default=0)
         cut = search.choose(self.budget, costs) if decided else search.cut_at(cleared, costs)
+        if "memory" in self.budget.limits:
+            cut = without_idle_fields(cut, self._dataset, costs, self.budget)
         pruned_schema, profile = self.schema.cut(cut), self._dataset.profile
         self._world.from_leader(lambda: pruned_schema.save(self._folder / "pruned.yaml"))
 
@@ -124,6 +126,9 @@ class Selection:
         return stored
 
     def _search(self) -> dict[str, Any]:
+        if not self.budget.limits:
+            # If no cut clears the tolerance, this is the run's model.
+            self._train(None, self._job.seed, with_model=True)
         return {"key": self._search_key} | search_fields(self.trials, self.schema, self._costs, self.budget, self._job)
 
     def _confirm(self, search: Search) -> list[Attempt]:

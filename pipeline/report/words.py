@@ -65,7 +65,9 @@ def verdict_sentence(verdict: Mapping[str, Any] | None) -> str:
     if needs := [f"{count:,} {what.replace('_', ' ')}" for what, count in verdict["needs"].items()]:
         sentences.append(f"About {' and '.join(needs)} would settle it.")
     elif verdict["outcome"] == "inconclusive" and not verdict["blockers"]:
-        sentences.append("The change lies too close to the tolerance for more seeds or rows to settle it.")
+        sentences.append(
+            "The measured change lies too close to the tolerance to say how many more seeds or rows would settle it."
+        )
     return " ".join(sentences)
 
 

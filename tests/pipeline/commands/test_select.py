@@ -301,3 +301,11 @@ def test_rows_that_chose_the_cut_cannot_call_it_safe(run, data, tmp_path):
     assert run("select", *keys, out=tmp_path / "apart")["verdict"]["outcome"] == "safe"
     reused = run("select", *keys, f"data.test={data / 'valid.parquet'}", out=tmp_path / "reused")
     assert reused["verdict"]["outcome"] == "inconclusive"
+
+
+def test_a_memory_budget_keeps_no_row_id_and_no_constant_unless_told_to(run, tmp_path):
+    rows = demo_rows(4000).append_column("id", [[f"r{row}" for row in range(4000)]])
+    rows = rows.append_column("app", [["one"] * 4000]).append_column("land", [["one"] * 4000])
+    keys = [f"data.path={write(tmp_path / 'rows.parquet', rows)}", "budget.memory=99%", "budget.keep=land"]
+    result = run("select", *keys, *QUICK, *SEARCH_ONLY, out=tmp_path / "run")
+    assert {"id", "app"} <= set(result["dropped"]) and "land" in result["kept"]

@@ -50,6 +50,7 @@ def reference(prepared, tmp_path_factory):
         ({"before": "Clicks" + "," * 13 + "\n", "lineterminator": "\r\n"}, []),
         ({"lineterminator": ",\n"}, []),
         ({"after": "," * 13 + "\r\n\r\n"}, []),
+        ({"after": "   \r\n"}, []),
         ({"change": lambda value: value if value is None else f" {value} "}, []),
         ({"encoding": "utf-16"}, ["data.text.encoding=utf-16"]),
         ({"delimiter": ";", "change": lambda v: str(v).replace(".", ",") if v else v}, ["data.text.decimal=,"]),
