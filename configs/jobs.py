@@ -200,10 +200,7 @@ class ManasJob(LogJob):
         super().__post_init__()
         parts, width = self.train.ensemble, getattr(self.model, "width", 0)
         require(width % parts == 0, "train.ensemble", parts, f"a divisor of model.width={width}")
-        if self.train.loss == "pairwise" and (parts > 1 or self.train.smoothing):
-            raise FieldcutError(
-                "train.loss=pairwise has no ensemble or smoothing. Add train.ensemble=1 train.smoothing=0."
-            )
+        require(self.train.loss == "softmax" or parts == 1, "train.ensemble", parts, "1 with train.loss=pairwise")
         if getattr(self.model, "child", None) == "paper":
             require(self.train.loss == "pairwise", "train.loss", self.train.loss, "pairwise with model.child=paper")
 

@@ -39,10 +39,10 @@ class SequenceModelSettings(ModelSettings):
 
     recipe: ClassVar[dict[str, Any]] = {}
 
-    width: int = 512
+    width: int = 256
     untied: bool = True
     history: int = 10
-    dropout: float = 0.65
+    dropout: float = 0.6
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -101,7 +101,6 @@ class ManasPaperSettings(ManasSettings):
         "precision": "fp32",
         "loss": "pairwise",
         "ensemble": 1,
-        "smoothing": 0,
         "optimiser": "adam",
         "select_on": "sampled/ndcg@5",
     }

@@ -45,11 +45,10 @@ class SequenceTrainSettings(FitSettings):
 
     patience: int = 2
     weight_decay: float = 0.05
-    table_learning_rate: float = 0.06
+    table_learning_rate: float = 0.05
     table_damping: float = 0.001
     loss: str = "softmax"
-    ensemble: int = 8
-    smoothing: float = 0.15
+    ensemble: int = 4
     negatives: int = 16_384
     optimiser: str = "adagrad"
     select_on: str = "full/ndcg@10"
@@ -57,7 +56,6 @@ class SequenceTrainSettings(FitSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive("train.", self, "negatives", "ensemble")
-        require(0 <= self.smoothing < 1, "train.smoothing", self.smoothing, "from 0 to below 1")
         require_choice("train.loss", self.loss, ("softmax", "pairwise"))
         require_choice("train.optimiser", self.optimiser, ("adagrad", "adam"))
         metrics = [f"{among}/{name}@{k}" for among in ("full", "sampled") for name in ("ndcg", "hr") for k in (10, 5)]

@@ -26,7 +26,8 @@ def draw_chart(chart: Mapping[str, Any]) -> str:
             x = np.arange(len(series["x"])) if chart["scale"] == "names" else np.array(series["x"], float)
             y, error = np.array([[*np.atleast_1d(value), 0][:2] for value in series["y"]]).reshape(-1, 2).T
             if series["style"] == "cloud":
-                plot.plot(x, y, "_", color=GREY, markersize=50, alpha=0.6, label=series["label"])
+                plot.plot(x, y, "_", color=GREY, markersize=50, alpha=0.6)
+                plot.plot([], [], color=GREY, label=series["label"])
                 continue
             index, is_line = marked.index(series), series["style"] == "line"
             x = x if is_line else x + _FAN * ((index + 0.5) / len(marked) - 0.5)

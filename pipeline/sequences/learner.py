@@ -36,7 +36,6 @@ class SequenceLearner(Learner):
         super().__init__(settings, rows, settings.batch_size or _default_batch_size(rows), seed, world.device)
         self._pairwise, self._negatives = settings.loss == "pairwise", min(settings.negatives, len(dataset.vocabulary))
         self._ensemble = settings.ensemble
-        self._smoothing = settings.smoothing / self._ensemble
         # TorchRec has no fused Adam on a CPU, and the paper's decays the whole table at every step.
         sharding = ShardingSettings(data_parallel=["*"]) if settings.optimiser == "adam" else job.sharding
         tables = TableTraining(settings.table_learning_rate, settings.table_damping / self.batch_size, sharding)
@@ -99,8 +98,6 @@ class SequenceLearner(Learner):
                 *(part.chunk(self._ensemble, 1) for part in (queries.float(), chosen[:, 0], negatives)), strict=True
             )
             losses = torch.stack([softmax_loss(q, t, n, columns, share, self.bf16) for q, t, n in slices]).mean(0)
-            # Label smoothing, which gives this share of the target's weight to all the items alike.
-            losses = losses + self._smoothing * (queries * (chosen[:, 0] - negatives.mean(0))).sum(1)
         return (losses.sum() + penalty * rows / self.batch_size) / self.batch_size
 
     def _shared_negatives(self) -> torch.Tensor:
