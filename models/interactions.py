@@ -6,7 +6,6 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torchrec.models.dlrm import InteractionArch
 
 from fieldcut import FieldcutError
 from fieldcut.models.click_model import Tables, key_widths
@@ -56,7 +55,7 @@ def pair_gain(fields: int) -> float:
     return 3 / max(fields * (fields - 1) // 2, 12)
 
 
-class PairProducts(InteractionArch):
+class PairProducts(nn.Module):
     """A vector, [rows, width], and the fields to that vector and the inner products of all pairs: [rows, `outputs`].
 
     Products are divided by the square root of the width, which gives them the size of their inputs.
@@ -68,11 +67,15 @@ class PairProducts(InteractionArch):
                 f"This model has an input for every pair of fields, so it takes at most {MAX_PAIRED_FIELDS} of them. "
                 "Cut the fields with another model first."
             )
-        super().__init__(fields)
+        super().__init__()
+        # This brings in TorchRec's data sets and their needs, which no other model should wait for.
+        from torchrec.models.dlrm import InteractionArch
+
+        self.interaction = InteractionArch(fields)
         self.outputs, self._scale = width + fields * (fields + 1) // 2, width**-0.25
 
     def forward(self, vector: torch.Tensor, stacked: torch.Tensor) -> torch.Tensor:
-        return super().forward(vector * self._scale, stacked * self._scale)
+        return self.interaction(vector * self._scale, stacked * self._scale)
 
 
 class CompressedInteractions(nn.Module):

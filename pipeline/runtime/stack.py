@@ -51,7 +51,7 @@ def cure(versions: Mapping[str, str], driver: bool) -> str:
     return (
         "pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu && "
         f"pip install 'torch=={torch}.*' '{fbgemm}=={_PAIRS[torch]}.*' tensordict torchmetrics==1.0.3 tqdm "
-        f"pyre-extensions && pip install --no-deps 'torchrec=={_PAIRS[torch]}.*'"
+        f"pyre-extensions iopath && pip install --no-deps 'torchrec=={_PAIRS[torch]}.*'"
     )
 
 
