@@ -1,7 +1,6 @@
 """Turn command-line overrides into a job's typed settings."""
 
 import dataclasses
-import itertools
 import os
 import re
 import typing
@@ -21,7 +20,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from fieldcut import FieldcutError
 from fieldcut.configs.checks import suggest
 from fieldcut.configs.data_settings import DataSettings, FieldSettings
-from fieldcut.configs.jobs import JOBS, SEQUENCE_STUDIES, Job, LogJob, ManasJob, SequenceStudyJob
+from fieldcut.configs.jobs import JOBS, SEQUENCE_STUDIES, Job
 from fieldcut.configs.model_settings import MODEL_SETTINGS
 from fieldcut.configs.selection_settings import SELECTION_SETTINGS
 from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
@@ -66,37 +65,6 @@ def compose_job(command: str, overrides: Sequence[str], inherited: Mapping[str, 
         cause = error.__cause__ or error
         where = getattr(cause, "full_key", None)
         raise FieldcutError(f"{where or str(error).splitlines()[0]}: {str(cause).splitlines()[0]}") from None
-
-
-def named_settings(group: str, words: str) -> Any:
-    """One choice of `model` or `selection`, with any keys of its own: `autofield every=1`."""
-    name, *keys = words.split() or [""]
-    return getattr(compose_job("select", [f"{group}={name}", *(f"{group}.{key}" for key in keys)]), group)
-
-
-def with_model(study: SequenceStudyJob, words: str) -> ManasJob:
-    """The training of one of a study's models, given as its name and any keys: `sasrec model.blocks=2`."""
-    name, *keys = words.split() or [""]
-    own = typing.cast(ManasJob, compose_job("manas", [f"model={name}", *study.every_model, *keys]))
-    if stray := [key for key in [*study.every_model, *keys] if not key.startswith(("model.", "train."))]:
-        raise FieldcutError(f"'{stray[0]}' would apply to one model of the study. Give it on its own, for them all.")
-    shared = {key.name: getattr(study, key.name) for key in dataclasses.fields(LogJob)}
-    return ManasJob(**shared, model=own.model, train=own.train)
-
-
-def sweep(overrides: Sequence[str]) -> list[list[str]]:
-    """Every combination of the values that Hydra's grammar reads as sweeps: `a,b`, `range(1,4)` or `choice(a,b)`."""
-
-    def values(override: str) -> list[str]:
-        try:
-            parsed = OverridesParser.create().parse_override(override)
-        except HydraException:
-            return [override]  # A path, perhaps.
-        if parsed.is_discrete_sweep():
-            return [f"{_split(override)[0]}={value}" for value in parsed.sweep_string_iterator()]
-        return [override]
-
-    return [list(words) for words in itertools.product(*map(values, overrides))]
 
 
 def as_plain(settings: Any) -> dict[str, Any]:

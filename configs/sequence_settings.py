@@ -160,6 +160,7 @@ class CaserSettings(SequenceModelSettings):
 @dataclass
 class SASRecSettings(SequenceModelSettings):
     name: str = "sasrec"
+    dropout: float = 0.5
     blocks: int = 1
     heads: int = 2
 

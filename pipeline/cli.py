@@ -61,7 +61,7 @@ def _run(command: str = "--help", *arguments: str) -> int:
 
 def _numbered_runs(command: str, overrides: list[str]) -> list[list[str]]:
     """Each run of a sweep gets a numbered folder under `out`."""
-    from fieldcut.configs.compose import sweep
+    from fieldcut.configs.derived import sweep
     from fieldcut.configs.jobs import JOBS
 
     runs = sweep([word for word in overrides if not word.startswith("out=")])
@@ -74,25 +74,13 @@ def _numbered_runs(command: str, overrides: list[str]) -> list[list[str]]:
 
 def _job(command: str, arguments: list[str]) -> Any:
     from fieldcut.configs.compose import compose_job
+    from fieldcut.configs.derived import check_named_settings
 
     job = compose_job(command, arguments)
     if earlier_run := getattr(job, "from_run", None):
         job = compose_job(command, arguments, _settings_of(earlier_run))
     check_named_settings(job)
     return job
-
-
-def check_named_settings(job: Any) -> None:
-    from fieldcut.configs.compose import named_settings, with_model
-
-    for words in getattr(job, "selectors", ()):
-        named_settings("selection", words)
-    if hasattr(job, "every_model"):
-        for words in job.models or ["manas"]:
-            with_model(job, words)
-    if hasattr(job, "selection"):
-        for words in filter(None, [job.selection.model, *getattr(job, "models", ())]):
-            named_settings("model", words)
 
 
 def _settings_of(run: str) -> dict[str, Any]:

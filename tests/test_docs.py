@@ -8,11 +8,11 @@ import pytest
 from benchmarks.verdict import simulate
 from fieldcut.configs.compose import compose_job
 from fieldcut.configs.data_settings import FieldSettings
+from fieldcut.configs.derived import check_named_settings
 from fieldcut.configs.jobs import JOBS
 from fieldcut.configs.model_settings import MODEL_SETTINGS
 from fieldcut.configs.selection_settings import SELECTION_SETTINGS
 from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
-from fieldcut.pipeline.cli import check_named_settings
 from fieldcut.pipeline.data.demo import demo_rows
 from fieldcut.pipeline.logs.demo import demo_log
 from tests.helpers import ROOT, write

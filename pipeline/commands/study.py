@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from fieldcut.configs.compose import with_model
+from fieldcut.configs.derived import with_model
 from fieldcut.configs.jobs import SequenceStudyJob, StudyJob
 from fieldcut.pipeline.commands.common import load_data
 from fieldcut.pipeline.report.console import say

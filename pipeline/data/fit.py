@@ -34,9 +34,7 @@ def outline_schema(
         if name not in own_tables:
             members.setdefault(given.table or name, []).append(name)
     tables = [_new_table(shared, names, fields, inferred, settings) for shared, names in members.items()]
-    schema = Schema(fields, [*(own.tables if own else []), *tables])
-    check_sizes(schema)
-    return schema
+    return Schema(fields, [*(own.tables if own else []), *tables])
 
 
 def with_vocabularies(

@@ -112,27 +112,17 @@ def _build(
         source.require(roles, "data.weight, data.group or data.segments")
         source.require(needed, "a field")
     tasks = plan_tasks(sources, settings, world)
-    if not frozen and (clock := tasks[0].rule.clock) and not clock.form and not settings.of(clock.column).kind:
-        # Later rows have later numbers, which training never saw.
-        columns = [name for name in columns if name != clock.column]
-
     samples = draw_samples(tasks, list(dict.fromkeys([settings.label, *needed])), settings, world)
     for split in ("train", "valid"):
         if split not in samples:
             raise _too_few(split, "no rows")
-    described: dict[str, FieldSettings] = {}
-    if frozen:
-        check_sizes(frozen)
-        schema, distinct = with_vocabularies(frozen, tasks, settings, scratch, world) if grow else (frozen, {})
-    else:
-        inferred = _infer(columns, samples["train"], training, settings, given)
-        fields = {name: spec for name, spec in inferred.items() if spec.kind != "ignore"}
-        if not fields:
-            raise FieldcutError("No column can be a field. Check the file, and data.fields.")
-        outline = outline_schema(fields, samples["train"], settings, given)
-        schema, distinct = with_vocabularies(outline, tasks, settings, scratch, world)
-        used = set(raw_columns(schema, settings))
-        described = {name: FieldSettings("ignore") for name in training.types if name not in used} | inferred
+    outline, described = (
+        (frozen, {}) if frozen else _outline(columns, samples["train"], tasks[0], training, settings, given)
+    )
+    check_sizes(outline)
+    schema, distinct = (
+        with_vocabularies(outline, tasks, settings, scratch, world) if grow or not frozen else (outline, {})
+    )
     profile = profile_fields(schema, samples, distinct, settings)
     del samples
     splits = encode_splits(tasks, schema, sum(field.lookups for field in profile.values()), settings, cache, world)
@@ -151,6 +141,22 @@ def _build(
         reading=_reading(settings, schema),
         bytes_per_row=_bytes_per_row(training),
     )
+
+
+def _outline(
+    columns: Sequence[str], sample: pa.Table, task: Task, source: Source, settings: DataSettings, own: Schema | None
+) -> tuple[Schema, dict[str, FieldSettings]]:
+    """The schema without its vocabularies, and what was inferred about each column."""
+    if (clock := task.rule.clock) and not clock.form and not settings.of(clock.column).kind:
+        # Later rows have later numbers, which training never saw.
+        columns = [name for name in columns if name != clock.column]
+    inferred = _infer(columns, sample, source, settings, own)
+    fields = {name: spec for name, spec in inferred.items() if spec.kind != "ignore"}
+    if not fields:
+        raise FieldcutError("No column can be a field. Check the file, and data.fields.")
+    outline = outline_schema(fields, sample, settings, own)
+    used = set(raw_columns(outline, settings))
+    return outline, {name: FieldSettings("ignore") for name in source.types if name not in used} | inferred
 
 
 def _field_columns(source: Source, settings: DataSettings, own: Schema | None) -> list[str]:

@@ -16,6 +16,7 @@ from fieldcut.pipeline.data.hashing import mix
 from fieldcut.pipeline.data.vocabulary import FIRST_ID, NULL_ID
 from fieldcut.pipeline.logs.batches import WindowBatch, ids_on, window_batches
 from fieldcut.pipeline.logs.log_dataset import LogDataset
+from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.network import SequenceNetwork
@@ -40,6 +41,7 @@ class SequenceLearner(Learner):
         sharding = ShardingSettings(data_parallel=["*"]) if settings.optimiser == "adam" else job.sharding
         tables = TableTraining(settings.table_learning_rate, settings.table_damping / self.batch_size, sharding)
         self.network = SequenceNetwork(dataset.vocabulary, dataclasses.asdict(job.model), world, seed, tables)
+        check_names(job.sharding, self.network.tables.configs)
         named = self.network.model.named_parameters()
         self._parameters = [parameter for name, parameter in named if not name.startswith("controller.")]
         if settings.optimiser == "adam":

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from fieldcut import FieldcutError
-from fieldcut.configs.compose import named_settings
+from fieldcut.configs.derived import named_settings
 from fieldcut.configs.jobs import StudyJob
 from fieldcut.configs.model_settings import ModelSettings
 from fieldcut.configs.selection_settings import SelectionSettings
 from fieldcut.pipeline.budgeting import plan_budget
 from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.run_folder import RunFolder
+from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.storage import digest
 from fieldcut.pipeline.training.search import search_fields
@@ -44,6 +45,7 @@ class ClickLab:
             raise FieldcutError("The test rows hold only one class, so their AUC is undefined. Use more rows.")
         self.job, self._dataset, self._folder = job, dataset, folder
         self.schema, self.costs, _ = plan_budget(dataset, job.budget, job.model)
+        check_names(job.sharding, self.schema.configs())
         self.trials = Trials(dataset, job, world, [folder.location], keep_scores=False)
         self.seeds, self.everything = range(job.seed, job.seed + job.seeds), Cut(tuple(self.costs.fields))
         fields = len(self.costs.fields)

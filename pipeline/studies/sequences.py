@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fieldcut.configs.compose import with_model
+from fieldcut.configs.derived import with_model
 from fieldcut.configs.jobs import ManasJob, SequenceStudyJob
 from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
 from fieldcut.models.sequence.expression_model import ExpressionModel

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
-from fieldcut.configs.compose import named_settings
+from fieldcut.configs.derived import named_settings
 from fieldcut.configs.model_settings import ModelSettings
 from fieldcut.pipeline.report.findings import Chart, Findings, Series, Table, spread
 from fieldcut.pipeline.studies.click_lab import ClickLab

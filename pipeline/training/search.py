@@ -6,7 +6,7 @@ import time
 from contextlib import nullcontext
 from typing import Any
 
-from fieldcut.configs.compose import named_settings
+from fieldcut.configs.derived import named_settings
 from fieldcut.configs.jobs import SearchJob
 from fieldcut.pipeline.data.schema import Schema
 from fieldcut.pipeline.report.console import progress, say

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torchrec import KeyedTensor
 
 from fieldcut import FieldcutError
-from fieldcut.configs.compose import named_settings
+from fieldcut.configs.derived import named_settings
 from fieldcut.models.interactions import WIDE_GAIN, pair_gain
 from fieldcut.models.registry import MODELS
 from fieldcut.selection.gates import FieldGates

@@ -7,7 +7,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torchrec import EmbeddingBagCollection
 
-from fieldcut.configs.compose import compose_job, named_settings
+from fieldcut.configs.compose import compose_job
+from fieldcut.configs.derived import named_settings
 from fieldcut.models.registry import MODELS
 from fieldcut.pipeline.budgeting import plan_budget
 from fieldcut.pipeline.data.demo import USELESS, demo_rows

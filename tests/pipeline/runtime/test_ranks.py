@@ -83,13 +83,15 @@ def test_a_rank_may_hold_no_table_and_get_no_row(data, tmp_path):
         "budget.memory=4KiB",
         "verdict.seeds=1",
     ]
-    shell("fieldcut", "select", *keys, "train.batch_size=1024", "device=cpu", "workers=2", f"out={tmp_path}/run")
-    assert len(result_of(tmp_path / "run")["kept"]) == 1
+    shell("fieldcut", "select", *keys, "train.batch_size=1024", "device=cpu", "workers=2", cwd=tmp_path)
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert len(result_of(folder)["kept"]) == 1
     one_row = write(tmp_path / "one.parquet", demo_rows(100)[:1])
     shell(
         "fieldcut",
         "predict",
-        f"model_dir={tmp_path}/run/model",
+        f"model_dir={folder}/model",
+        "sharded=true",
         f"input={one_row}",
         f"output={tmp_path}/s",
         "workers=2",
