@@ -42,7 +42,7 @@ class SequenceModelSettings(ModelSettings):
     width: int = 256
     untied: bool = True
     history: int = 10
-    dropout: float = 0.6
+    dropout: float = 0.5
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,6 +52,7 @@ class SequenceModelSettings(ModelSettings):
 
 @dataclass
 class ExpressionSettings(SequenceModelSettings):
+    dropout: float = 0.6
     child: str = "residual"
     hidden: int = 64
     logic_weight: float = 0.0
@@ -160,7 +161,6 @@ class CaserSettings(SequenceModelSettings):
 @dataclass
 class SASRecSettings(SequenceModelSettings):
     name: str = "sasrec"
-    dropout: float = 0.5
     blocks: int = 1
     heads: int = 2
 
