@@ -133,7 +133,9 @@ def _set(config: DictConfig, key: str, value: str, known: Mapping[str, Any], com
         raise FieldcutError(f"Cannot read '{key}={value}'. Write a list as \"{key}=[1,2]\".") from None
     if override.is_sweep_override():
         raise FieldcutError(f"Cannot read '{key}={value}'. Give one value, or a list as \"{key}=[{value}]\".")
-    OmegaConf.update(config, key, override.value())
+    parsed = override.value()
+    alone = typing.get_origin(known.get(key)) is list and not isinstance(parsed, list)
+    OmegaConf.update(config, key, [parsed] if alone else parsed)
 
 
 def _set_text(config: DictConfig, key: str, value: str, hint: Any) -> None:

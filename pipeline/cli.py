@@ -50,7 +50,7 @@ def _run(command: str = "--help", *arguments: str) -> int:
         os.environ[CONFIG_DIR_VARIABLE] = flags.config_dir
     runs = _numbered_runs(command, overrides) if flags.multirun else [overrides]
     # Every run is checked before the first one starts.
-    jobs = [_job(command, words) for words in runs]
+    jobs = [job_for(command, words) for words in runs]
     for number, (job, words) in enumerate(zip(jobs, runs, strict=True)):
         if flags.multirun:
             print(f"Run {number + 1} of {len(runs)}: {redact(' '.join(words))}", flush=True)
@@ -72,7 +72,8 @@ def _numbered_runs(command: str, overrides: list[str]) -> list[list[str]]:
     return [[*words, f"out={folder.rstrip('/')}/{number}{mark}{options}"] for number, words in enumerate(runs)]
 
 
-def _job(command: str, arguments: list[str]) -> Any:
+def job_for(command: str, arguments: list[str]) -> Any:
+    """Its settings, with those that `from_run` passes on."""
     from fieldcut.configs.compose import compose_job
     from fieldcut.configs.derived import check_named_settings
 

@@ -9,6 +9,7 @@ import torch
 
 from fieldcut.configs.compose import compose_job
 from fieldcut.pipeline.cache import Cache
+from fieldcut.pipeline.cli import job_for
 from fieldcut.pipeline.data.demo import demo_rows
 from fieldcut.pipeline.data.preparation import prepare
 from fieldcut.pipeline.logs.demo import demo_log
@@ -58,7 +59,7 @@ def run(world):
     """Run a command in this process. Returns its result.json, if it wrote one."""
 
     def run(command, *overrides, **keys):
-        job = compose_job(command, [*overrides, *(f"{key}={value}" for key, value in keys.items())])
+        job = job_for(command, [*overrides, *(f"{key}={value}" for key, value in keys.items())])
         importlib.import_module(f"fieldcut.pipeline.commands.{command}").run(job, world)
         result = Path(str(keys.get("out")), "result.json")
         return json.loads(result.read_text()) if result.exists() else None

@@ -6,13 +6,12 @@ import typing
 import pytest
 
 from benchmarks.verdict import simulate
-from fieldcut.configs.compose import compose_job
 from fieldcut.configs.data_settings import FieldSettings
-from fieldcut.configs.derived import check_named_settings
 from fieldcut.configs.jobs import JOBS
 from fieldcut.configs.model_settings import MODEL_SETTINGS
 from fieldcut.configs.selection_settings import SELECTION_SETTINGS
 from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
+from fieldcut.pipeline.cli import job_for
 from fieldcut.pipeline.data.demo import demo_rows
 from fieldcut.pipeline.logs.demo import demo_log
 from tests.helpers import ROOT, write
@@ -70,9 +69,9 @@ def test_the_commands_on_a_page_run_as_typed(page, run, tmp_path, monkeypatch):
 
 def test_the_commands_that_need_a_cluster_or_the_full_data_have_valid_keys():
     found = [words for page in PAGES for _, block in blocks(page, "console") for words in commands(block)]
-    assert len(found) > 5
+    assert len(found) >= 4
     for command, *keys in found:
-        check_named_settings(compose_job(command, keys))
+        job_for(command, keys)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

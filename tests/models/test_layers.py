@@ -38,6 +38,7 @@ def test_batch_norm_takes_a_short_batch_and_learns_nothing_from_it(rows):
     assert norm.running_mean.eq(0).all()
 
 
-def test_logits_stay_in_full_precision():
+def test_logits_stay_in_full_precision_outside_training():
     with torch.autocast("cpu", torch.bfloat16):
-        assert not torch.equal(logits := Logit(4).eval()(torch.rand(9, 4).bfloat16()), logits.bfloat16().float())
+        logits = Logit(4).eval()(torch.rand(9, 4).bfloat16())
+    assert not torch.equal(logits, logits.bfloat16().float())

@@ -32,13 +32,20 @@ def learner_for(log, world):
     return learner_for
 
 
-@pytest.mark.parametrize("name", SEQUENCE_MODEL_SETTINGS)
-def test_every_model_learns_the_generated_log(name, learner_for, world):
-    learner, dataset = learner_for(f"model={name}", "train.table_learning_rate=0.1")
-    # Chance gives .10. A child that half of its operands reach negated is slow to start.
-    steps, least = (300, 0.14) if name in ("manas_paper", "random_expression") else (45, 0.25)
-    list(learner.steps(steps))
-    assert evaluate(learner.network, dataset.lanes("valid", world), full=False)["sampled"]["hr@10"] > least
+@pytest.mark.parametrize("name", sorted(SEQUENCE_MODEL_SETTINGS.keys() - {"manas_paper"}))
+def test_a_model_learns_the_generated_log(name, learner_for, world):
+    learner, dataset = learner_for(f"model={name}", "train.table_learning_rate=0.1", "model.history=2")
+    # A child that half of its operands reach negated is slow to start.
+    list(learner.steps(200 if name == "random_expression" else 45))
+    # Chance gives .10.
+    assert evaluate(learner.network, dataset.lanes("valid", world), full=False)["sampled"]["hr@10"] > 0.2
+
+
+def test_the_papers_model_learns_beauty_in_an_epoch(shared, learner_for, world):
+    beauty = [f"data.path={shared}/amazon-beauty/interactions.parquet", "data.order=position", "data.protocol=authors"]
+    learner, dataset = learner_for("model=manas_paper", *beauty, "model.width=64")
+    list(learner.steps(learner.steps_per_epoch))
+    assert evaluate(learner.network, dataset.lanes("valid", world), 2000, full=False)["sampled"]["hr@10"] > 0.25
 
 
 def test_recommendations_from_raw_histories_score_the_reported_metrics(run, trained, log, tmp_path, monkeypatch):

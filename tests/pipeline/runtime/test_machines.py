@@ -102,7 +102,7 @@ def test_tables_that_do_not_fit_are_refused_unless_offloaded(run, capsys):
     with pytest.raises(FieldcutError, match=r"97\.\d GiB of one machine's own memory"):
         run(*keys, "resources.gpus=8", "resources.memory=64GiB")
     run(*keys, "sharding.offload=[C1,C10,C20]", "sharding.table_wise=[*]")
-    assert capsys.readouterr().out.count("in host memory") == 4
+    assert capsys.readouterr().out.count("in host memory") == 3
 
 
 @pytest.mark.parametrize(

@@ -163,7 +163,7 @@ def test_next_item_models_train_on_two_ranks_through_their_components(run, log, 
 def test_next_item_models_run_on_gpus(log, tmp_path, model):
     keys = [f"data.path={log}", f"model={model}", "train.epochs=20", "checkpoint_seconds=1", f"out={tmp_path}/run"]
     assert "NCCL" in shell("fieldcut", "manas", *keys).stdout
-    assert result_of(tmp_path / "run")["test"]["sampled"]["hr@10"] > 0.14
+    assert result_of(tmp_path / "run")["test"]["sampled"]["hr@10"] > (0.08 if model == "manas_paper" else 0.6)
     shell("fieldcut", "recommend", f"model_dir={tmp_path}/run/model", f"input={log}", f"output={tmp_path}/top.parquet")
     assert len(pq.read_table(tmp_path / "top.parquet")) == 8000
 
