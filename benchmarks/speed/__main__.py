@@ -86,7 +86,7 @@ def sasrec():
         (folder := WORK / f"log-{stride}").mkdir()
         rows = beauty.filter(pc.is_in(beauty["user_id"], beauty["user_id"].unique()[::stride]))
         pq.write_table(rows, log := folder / "log.parquet")
-        theirs = peer("rectools_sasrec", "train", log, folder, 8)
+        theirs = peer("rectools_sasrec", "train", log, folder)
         keys = [f"data.path={log}", "data.order=position", "model=sasrec", "model.width=64", "train.ensemble=1"]
         for epochs in (1, 2, 3, 4, 6, 8):
             ours, out, _ = fieldcut("manas", folder / str(epochs), *keys, "model.dropout=0.3", f"train.epochs={epochs}")

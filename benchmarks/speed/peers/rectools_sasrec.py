@@ -1,4 +1,4 @@
-"""RecTools' SASRec under leave-one-out with full ranking. Usage: train|recommend LOG FOLDER [EPOCHS]"""
+"""RecTools' SASRec under leave-one-out with full ranking. Usage: train|recommend LOG FOLDER"""
 
 import json
 import sys
@@ -9,6 +9,7 @@ import pandas as pd
 from rectools.dataset import Dataset
 from rectools.models import SASRecModel, load_model
 
+EPOCHS = 8
 job, folder = sys.argv[1], Path(sys.argv[3])
 log = pd.read_parquet(sys.argv[2]).assign(weight=1, datetime=lambda rows: pd.to_datetime(rows.position, unit="s"))
 from_end = log.groupby("user_id").position.rank(ascending=False)
@@ -17,7 +18,7 @@ from_end = log.groupby("user_id").position.rank(ascending=False)
 def trainer():
     from pytorch_lightning import Trainer
 
-    return Trainer(max_epochs=int(sys.argv[4]), logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    return Trainer(max_epochs=EPOCHS, logger=False, enable_checkpointing=False, enable_progress_bar=False)
 
 
 def recommend(model, rows):
