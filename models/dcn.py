@@ -27,15 +27,17 @@ class CrossAndDeep(ClickModel):
 class DCN(CrossAndDeep):
     def __init__(self, tables: Tables, hidden: Sequence[int], dropout: float, cross_layers: int) -> None:
         width = sum(key_widths(tables))
-        super().__init__(_FullPrecisionCross(width, cross_layers), width, hidden, dropout)
+        super().__init__(_Cross(width, cross_layers), width, hidden, dropout)
 
 
-class _FullPrecisionCross(VectorCrossNet):
-    """TorchRec's layer uses `tensordot`, which autocast does not cover on a CPU."""
+class _Cross(VectorCrossNet):
+    """TorchRec's layer and weights. Its own `forward` takes a matrix product per row, and fails in bf16 on a CPU."""
 
     # Each layer multiplies by a sum over all columns, which at full size swamps the perceptron.
     GAIN = 0.2
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            return super().forward(x.float() * self.GAIN)
+        first = x = x * self.GAIN
+        for weight, bias in zip(self.kernels, self.bias, strict=True):
+            x = torch.addcmul(x + bias[:, 0].to(x.dtype), first, x @ weight)
+        return x

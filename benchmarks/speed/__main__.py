@@ -31,9 +31,13 @@ def show(job, rows, rival, ours, theirs):
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-@cache
 def ids(rows, fields=39):
     """The folder of the raw splits, and the key for the same rows once fieldcut has prepared them."""
+    return _ids(rows, fields)
+
+
+@cache
+def _ids(rows, fields):
     folder = WORK / f"ids-{rows}-{fields}"
     return folder, f"data.path={fieldcut('prepare', folder, *write_ids(folder, rows, fields))[1]}"
 
@@ -60,10 +64,8 @@ def small():
             show(f"MLP {SMALL}", rows, rival, ours, peer(script, ids(rows)[0], SMALL, BATCH))
 
 
-def models():
-    for name, rows in itertools.product(
-        ["fm", "deepfm", "xdeepfm", "ipnn", "wide_deep", "dcn", "dcn_v2"], (20_000, 200_000)
-    ):
+def models(names=("fm", "deepfm", "xdeepfm", "ipnn", "wide_deep", "dcn", "dcn_v2")):
+    for name, rows in itertools.product(names, (20_000, 200_000)):
         folder, data = ids(rows)
         ours = fieldcut("train", folder, data, f"model={name}", *EPOCH, f"train.batch_size={BATCH}")[0]
         show(name, rows, "DeepCTR-Torch", ours, peer("deepctr", folder, name, BATCH))
@@ -98,13 +100,16 @@ def sasrec():
 
 
 def search():
-    """Both sides take the same steps. The search's time includes its rounds on validation rows."""
+    """Both sides take the same steps. The first ratio includes the work on validation rows, and the second does not."""
     for rows in ROWS:
         folder, data = ids(rows)
         keys = [*EPOCH, f"model.hidden={LARGE}", f"train.batch_size={BATCH}", "selection.epochs=1", "verdict.seeds=0"]
         result = fieldcut("select", folder, data, *keys, "budget.fields=8")[2]
-        ratio = result["search"]["seconds"] / result["search"]["training_seconds"]
-        print(f"| A search step over a training step | {rows:,} | | | {ratio:.2f}x | | | | |", flush=True)
+        whole, step = (
+            result["search"]["seconds"] / result["search"]["training_seconds"],
+            result["search"]["step_time_ratio"],
+        )
+        print(f"| Search over training, in time | {rows:,} | | | {whole:.2f}x | | {step:.2f}x | | |", flush=True)
 
 
 def fields():

@@ -26,7 +26,8 @@ from fieldcut.pipeline.serving.scorer import Scorer
 from fieldcut.pipeline.storage import Location, save_document
 from fieldcut.selection.metrics import auc, has_both_classes
 
-_SUMMARY = "export.json"
+_SUMMARY, _UNFINISHED = "export.json", ".unfinished-export"
+_WRITTEN = (_SUMMARY, "columns.txt", "json", "int8", "onnx")
 _MAX_ROWS = 1_000_000
 _MAX_ONNX_GAP, _MAX_INT8_LOSS = 1e-4, 0.0005
 Score = Callable[[pa.Table], Array]
@@ -37,7 +38,8 @@ def run(job: ExportJob, world: World) -> None:
 
 
 def _export(job: ExportJob, output: Location, world: World) -> None:
-    if output.info().is_file or (output.files() and not (output / _SUMMARY).exists()):
+    ours = any((output / name).exists() for name in (_SUMMARY, _UNFINISHED))
+    if output.info().is_file or (output.files() and not ours):
         raise FieldcutError(f"output={output} holds other files. Choose a new or empty folder.")
     original = Scorer(job.model_dir, allow_model=job.allow_model)
     if original.stored.manifest.get("quantised"):
@@ -125,10 +127,12 @@ def _weight_bytes(folder: Location) -> int:
 
 
 def _publish(folder: Location, output: Location) -> None:
-    """The summary comes last. Of an earlier export, only what fieldcut wrote is removed."""
-    for name in (_SUMMARY, "columns.txt", "json", "int8", "onnx"):
+    """The summary comes last. Until then a mark says whose the folder is, so that a killed export can be run again."""
+    (output / _UNFINISHED).write_bytes(b"")
+    for name in _WRITTEN:
         (output / name).delete()
     copy_folder(folder, output, _SUMMARY)
+    (output / _UNFINISHED).delete()
 
 
 def _show(checks: dict[str, dict[str, Any]]) -> None:

@@ -32,6 +32,7 @@ from fieldcut.selection.tables import Cut
 from fieldcut.selection.verdict import METRICS, Difference, Scored, compare
 
 _SEARCH = "search.json"
+_SEARCH_FACTS = ("selector", "seconds", "training_seconds", "step_time_ratio", "gate_steps", "gates")
 
 
 def run(job: SelectJob, world: World) -> None:
@@ -95,7 +96,7 @@ class Selection:
             },
             "attempts": [dataclasses.asdict(attempt) for attempt in attempts],
             "fields": explain_fields(search, costs, cut, {name: field.worth_alone for name, field in profile.items()}),
-            "search": {key: stored[key] for key in ("selector", "seconds", "training_seconds", "gate_steps", "gates")},
+            "search": {key: stored[key] for key in _SEARCH_FACTS},
             "curve": self._curve(search, cut),
             "data": self._dataset.summary(),
             "warnings": data_warnings(self._dataset),

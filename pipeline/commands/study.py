@@ -17,6 +17,7 @@ from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.trials import load_log
 from fieldcut.pipeline.studies import selectors, sequences, subsets, transfer
 from fieldcut.pipeline.studies.click_lab import ClickLab
+from fieldcut.pipeline.training.trial_store import TrialStore
 
 _STUDIES: dict[str, Callable[[Any], Findings]] = {
     "selectors": selectors.selectors,
@@ -53,4 +54,5 @@ def run(job: StudyJob | SequenceStudyJob, world: World) -> None:
             world.from_leader(lambda: write_study_page(result, folder / "report.html"))
             folder.save(RESULT, result)
             show_tables(findings["tables"])
+        TrialStore([folder.location], job, world).tidy()
     say(f"Report: {folder / 'report.html'}")

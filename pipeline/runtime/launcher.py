@@ -79,6 +79,8 @@ def _environment(workers: int, nodes: int) -> dict[str, str]:
     defaults = _ALLOCATOR | {
         "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // workers)),
         "OPENBLAS_NUM_THREADS": "1",
+        # Huge pages, for tables that are read at random and for tensors too large for the thresholds above.
+        "THP_MEM_ALLOC_ENABLE": "1",
         "TORCH_CPP_LOG_LEVEL": "ERROR",
         "ARROW_DEFAULT_MEMORY_POOL": "system",
     }

@@ -3,6 +3,7 @@
 A collective can wait for ever on a machine that is gone, so the workers cannot be left to find that out.
 """
 
+import hashlib
 import json
 import os
 import select
@@ -21,7 +22,8 @@ class Peers:
 
     def __init__(self, nodes: int, node: int, leader: str, port: int, terms: str) -> None:
         self._node, self._lines = node, dict[int, socket.socket]()
-        deadline = time.monotonic() + _JOIN_SECONDS
+        # The terms may hold a URL's keys, so only their hash travels.
+        deadline, terms = time.monotonic() + _JOIN_SECONDS, hashlib.sha256(terms.encode()).hexdigest()
         if node:
             self._lines[0] = _call(leader, port, deadline)
             _send(self._lines[0], {"node": node, "terms": terms})

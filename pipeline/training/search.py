@@ -40,9 +40,10 @@ def search_fields(trials: Trials, schema: Schema, costs: Costs, budget: Budget, 
     device = learner.network.world.device
     selector = SELECTORS[settings.name](costs, budget, steps, job.seed, device, **settings.options())
     checkpoints = trials.store.checkpoints(f"search-{digest(settings, job.seed, list(selector.rates))}")
-    search, seconds = run_search(learner, trials.valid, selector, checkpoints)
+    search, seconds, stepping = run_search(learner, trials.valid, selector, checkpoints)
     say(f"Searched with {settings.name}: {steps:,} steps, {seconds:.1f} s")
     about = {"selector": settings.name, "seconds": seconds, "training_seconds": training["seconds"]}
+    about["step_time_ratio"] = training["rows_per_second"] * stepping / (steps * learner.batch_size)
     return about | dataclasses.asdict(search)
 
 
@@ -68,23 +69,27 @@ def make_probes(learner: ClickLearner, valid: Holdout) -> list[Probe]:
 
 def run_search(
     learner: ClickLearner, valid: Holdout, selector: Selector, checkpoints: Checkpoints
-) -> tuple[Search, float]:
-    """The search, and the seconds that it took."""
+) -> tuple[Search, float, float]:
+    """The search, its seconds, and the part of them that was not spent on validation rows."""
     started, average = time.perf_counter(), learner.weight_average()
+    stepping = 0.0
     if stored := checkpoints.restore(learner, average, []):
         selector.load_state_dict(stored["selector"])
-        started -= stored["seconds"]
+        started, stepping = started - stored["seconds"], stored["stepping"]
     probes = make_probes(learner, valid)
 
     def state() -> dict[str, Any]:
-        return {"selector": selector.state_dict(), "seconds": time.perf_counter() - started}
+        return {"selector": selector.state_dict(), "seconds": time.perf_counter() - started, "stepping": stepping}
 
     with progress("Searching", selector.steps - learner.step) as advance, checkpoints.guarding():
+        resumed = time.perf_counter()
         for step, _ in learner.steps(selector.steps, selector):
             average.after_step(step)
+            stepping += time.perf_counter() - resumed
             with average.applied(step) if selector.wants_averaged_weights else nullcontext():
                 selector.after_step(probes)
             advance()
             checkpoints.after_step(learner, average, [], state)
+            resumed = time.perf_counter()
     with average.applied(selector.steps):
-        return selector.finish(probes), time.perf_counter() - started
+        return selector.finish(probes), time.perf_counter() - started, stepping

@@ -48,7 +48,7 @@ def test_every_selector_orders_every_field_of_a_model(model, prepared, tmp_path,
     learner, valid = ClickLearner(dataset, schema, job, 0, world), Holdout(dataset, "valid", world)
     for name, selector in SELECTORS.items():
         learner.step, chosen = 0, selector(costs, budget, 3, 0, world.device, **options_of(name))
-        search, _ = run_search(learner, valid, chosen, Checkpoints(Location.of(tmp_path / "none"), 600, world))
+        search, *_ = run_search(learner, valid, chosen, Checkpoints(Location.of(tmp_path / "none"), 600, world))
         assert sorted(step.move.fields for step in search.steps) == [("ad",), ("device",), ("price",)], name
 
 
