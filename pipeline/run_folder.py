@@ -1,5 +1,6 @@
 """The folder that a job writes to. The same job resumes in it, and a different one is turned away."""
 
+import itertools
 import json
 import os
 import shlex
@@ -90,7 +91,11 @@ def _is_content(info: Any) -> bool:
 
 def _fresh_name(command: str) -> Location:
     """A scheduler's retry must come back to the same folder."""
-    return Location.of(f"runs/{command}-{os.environ.get(JOB_VARIABLE) or time.strftime('%Y%m%d-%H%M%S')}")
+    if job := os.environ.get(JOB_VARIABLE):
+        return Location.of(f"runs/{command}-{job}")
+    name = f"runs/{command}-{time.strftime('%Y%m%d-%H%M%S')}"
+    places = (Location.of(name + f"-{number}" * (number > 1)) for number in itertools.count(1))
+    return next(place for place in places if not place.exists())
 
 
 def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
