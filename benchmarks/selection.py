@@ -1,4 +1,4 @@
-"""How good the chosen cuts are. Usage: python -m benchmarks.selection fields|memory|planted|wide"""
+"""How good the chosen cuts are. Usage: python -m benchmarks.selection memory|planted|wide"""
 
 import sys
 
@@ -13,15 +13,6 @@ from fieldcut.selection.tables import Cut
 
 def top(search, costs, count):
     return search.choose(Budget({"fields": count}), costs)
-
-
-def fields():
-    for name in ("criteo", "census"):
-        bench = Bench(*given_splits(name))
-        search, costs, ratio = bench.search("budget.fields=4")
-        print(f"{name}: all fields {bench.auc():.4f}; the search took {ratio:.2f} trainings")
-        for count in (4, 8, 16):
-            print(f"  {count} fields: {bench.auc(top(search, costs, count)):.4f} {top(search, costs, count).fields}")
 
 
 def memory(split="test"):
@@ -68,4 +59,4 @@ def wide():
 
 
 if __name__ == "__main__":
-    {job.__name__: job for job in (fields, memory, planted, wide)}[sys.argv[1]](*sys.argv[2:])
+    {job.__name__: job for job in (memory, planted, wide)}[sys.argv[1]](*sys.argv[2:])
