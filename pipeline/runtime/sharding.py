@@ -14,6 +14,7 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollection, get_embed
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from fieldcut.configs.cluster_settings import ShardingSettings
+from fieldcut.models.click_model import key_widths
 from fieldcut.pipeline.runtime.planning import Cluster, Placement, buildable, placements, plan_tables
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.selection.shards import local_shards, table_name, tables_of
@@ -42,7 +43,7 @@ class Tables:
     ) -> None:
         self.configs = buildable(configs)
         self._keys = [key for keys in get_embedding_names_by_table(self.configs) for key in keys]
-        self._widths = [config.embedding_dim for config in self.configs for _ in config.feature_names]
+        self._widths = key_widths(self.configs)
         device = torch.device("meta") if world.has_group else world.device
         self.module = EmbeddingBagCollection(self.configs, is_weighted=weighted, device=device)
         self.placements: list[Placement] = []

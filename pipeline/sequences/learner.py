@@ -1,7 +1,6 @@
 """A fresh next-item network, learning from a log's windows."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,7 +20,7 @@ from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.network import SequenceNetwork
 from fieldcut.pipeline.sequences.reinforce import Reinforce
-from fieldcut.pipeline.training.learner import Learner, Steps
+from fieldcut.pipeline.training.learner import Learner, Steps, default_batch_size
 
 _MAX_INTERVAL = 4000
 _NEGATIVE_DRAWS = 6
@@ -34,7 +33,8 @@ class SequenceLearner(Learner):
 
     def __init__(self, dataset: LogDataset, job: ManasJob, seed: int, world: World) -> None:
         settings, rows = job.train, dataset.splits["train"].rows
-        super().__init__(settings, rows, settings.batch_size or _default_batch_size(rows), seed, world.device)
+        batch_size = settings.batch_size or default_batch_size(rows, most=2048)
+        super().__init__(settings, rows, batch_size, seed, world.device)
         self._pairwise, self._negatives = settings.loss == "pairwise", min(settings.negatives, len(dataset.vocabulary))
         self._ensemble = settings.ensemble
         # TorchRec has no fused Adam on a CPU, and the paper's decays the whole table at every step.
@@ -119,8 +119,3 @@ class SequenceLearner(Learner):
             0, batch.seen.rows, (draws[batch.seen.rows] == batch.seen.items[:, None]).long()
         )
         return draws.gather(1, clashes.argmin(1, keepdim=True))[:, 0]
-
-
-def _default_batch_size(rows: int) -> int:
-    """Grows with the square root of the rows: 1,024 for 100,000 of them, and at most 2,048."""
-    return 2 ** min(max(round(math.log2(3 * math.sqrt(rows))), 6), 11)

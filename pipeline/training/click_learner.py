@@ -13,7 +13,7 @@ from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.schema import Schema
 from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.training.learner import Learner, Steps
+from fieldcut.pipeline.training.learner import Learner, Steps, default_batch_size
 from fieldcut.pipeline.training.network import ClickNetwork
 from fieldcut.selection.selector import Selector
 
@@ -26,7 +26,7 @@ class ClickLearner(Learner):
 
     def __init__(self, dataset: Dataset, schema: Schema, job: ClickJob, seed: int, world: World) -> None:
         settings, totals, rate = job.train, dataset.splits["train"], dataset.click_rate("train")
-        batch_size = settings.batch_size or default_batch_size(totals.rows)
+        batch_size = settings.batch_size or default_batch_size(totals.rows, most=4096)
         super().__init__(settings, totals.rows, batch_size, seed, world.device)
         # One row's gradient shrinks with the batch. Until a row's gradients add up to the damping, it moves less.
         tables = TableTraining(settings.table_learning_rate, settings.table_damping / self.batch_size, job.sharding)
@@ -60,8 +60,3 @@ class ClickLearner(Learner):
         logits = self.network.head(pooled, training=True, bf16=self.bf16) + self._sampling_shift
         summed = F.binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
         return summed / self._batch_weight
-
-
-def default_batch_size(rows: int) -> int:
-    """Grows with the square root of the rows: 1,024 for 100,000 of them, and 4,096 from a million."""
-    return 2 ** min(max(round(math.log2(3 * math.sqrt(rows))), 6), 12)

@@ -1,6 +1,7 @@
 """A network in training: its optimisers, its stream of batches, and its place in that stream."""
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -103,3 +104,8 @@ def _has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def default_batch_size(rows: int, most: int) -> int:
+    """Grows with the square root of the rows, from 64 up to `most`: 1,024 for 100,000 of them."""
+    return min(1 << max(round(math.log2(3 * math.sqrt(rows))), 6), most)
