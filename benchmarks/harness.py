@@ -11,14 +11,14 @@ quiet_libraries()
 
 from fieldcut.configs.compose import compose_job  # noqa: E402
 from fieldcut.configs.model_settings import MLPSettings  # noqa: E402
-from fieldcut.pipeline.budgeting import plan_budget  # noqa: E402
-from fieldcut.pipeline.cache import Cache  # noqa: E402
+from fieldcut.pipeline.base.cache import Cache  # noqa: E402
+from fieldcut.pipeline.base.console import console  # noqa: E402
+from fieldcut.pipeline.base.storage import Location  # noqa: E402
+from fieldcut.pipeline.clicks.budgeting import plan_budget  # noqa: E402
+from fieldcut.pipeline.clicks.search import search_fields  # noqa: E402
+from fieldcut.pipeline.clicks.trials import Trials  # noqa: E402
 from fieldcut.pipeline.data.preparation import prepare  # noqa: E402
-from fieldcut.pipeline.report.console import console  # noqa: E402
 from fieldcut.pipeline.runtime.world import World  # noqa: E402
-from fieldcut.pipeline.storage import Location  # noqa: E402
-from fieldcut.pipeline.training.search import search_fields  # noqa: E402
-from fieldcut.pipeline.training.trials import Trials  # noqa: E402
 from fieldcut.selection.curve import Search  # noqa: E402
 
 SEEDS = (0, 1, 2)

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import safetensors.numpy
 from torchrec import EmbeddingBagConfig
 
-from fieldcut.pipeline.data.encode import Bags, encode_field
-from fieldcut.pipeline.data.lanes import Lanes
+from fieldcut.pipeline.data.fields.encode import Bags, encode_field
+from fieldcut.pipeline.data.stream.lanes import Lanes
 
 ROOT = Path(__file__).parent.parent
 QUICK = ("train.epochs=2", "train.tensorboard=false", "model.hidden=[32]")

@@ -36,5 +36,5 @@ def test_a_package_imports_only_what_it_may(package):
     "words", [["--help"], ["manas", "--help"], ["select", "budget.field=3"], ["study", "selectors=[pcb]"]]
 )
 def test_help_and_mistakes_import_no_torch(words):
-    script = "import sys; from fieldcut.pipeline.cli import main; main(); print('torch' in sys.modules)"
+    script = "import sys; from fieldcut.pipeline.commands.cli import main; main(); print('torch' in sys.modules)"
     assert shell(sys.executable, "-c", script, *words).stdout.endswith("False\n")

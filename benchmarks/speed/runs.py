@@ -57,7 +57,7 @@ def fieldcut(command, folder, *keys):
     out = folder / uuid.uuid4().hex
     place = f"output={out}.parquet" if command in ("predict", "recommend") else f"out={out}"
     seconds, peak, _ = timed(
-        [sys.executable, "-m", "fieldcut.pipeline.cli", command, *keys, place, f"cache={folder}/cache"]
+        [sys.executable, "-m", "fieldcut.pipeline.commands.cli", command, *keys, place, f"cache={folder}/cache"]
     )
     result = json.loads((out / "result.json").read_text()) if (out / "result.json").exists() else {}
     test = result.get("test", {})

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.cache import Cache
+from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.report.words import size
 
 

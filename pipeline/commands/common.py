@@ -7,16 +7,16 @@ from fieldcut import FieldcutError
 from fieldcut.configs.compose import from_plain
 from fieldcut.configs.data_settings import DataSettings
 from fieldcut.configs.jobs import Job, PrepareJob
-from fieldcut.pipeline.cache import Cache
+from fieldcut.pipeline.base.cache import Cache
+from fieldcut.pipeline.base.run_folder import RunFolder
+from fieldcut.pipeline.base.storage import digest
 from fieldcut.pipeline.data.dataset import Dataset
-from fieldcut.pipeline.data.files import InputFile
+from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.preparation import prepare
-from fieldcut.pipeline.data.schema import Schema
-from fieldcut.pipeline.data.source import Source
+from fieldcut.pipeline.data.sources.files import InputFile
+from fieldcut.pipeline.data.sources.source import Source
 from fieldcut.pipeline.report.terminal import show_data
-from fieldcut.pipeline.run_folder import RunFolder
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import digest
 
 if TYPE_CHECKING:
     from fieldcut.pipeline.training.model_store import StoredModel

@@ -10,20 +10,20 @@ import pyarrow as pa
 
 from fieldcut import FieldcutError
 from fieldcut.configs.jobs import ExportJob
+from fieldcut.pipeline.base.console import say
+from fieldcut.pipeline.base.run_folder import copy_folder
+from fieldcut.pipeline.base.storage import Location, save_document
 from fieldcut.pipeline.commands.common import open_rows
-from fieldcut.pipeline.data.files import find_files
-from fieldcut.pipeline.data.labels import read_labels
-from fieldcut.pipeline.data.source import Source
-from fieldcut.pipeline.data.values import Array
-from fieldcut.pipeline.report.console import say
-from fieldcut.pipeline.report.findings import Table
+from fieldcut.pipeline.data.fields.labels import read_labels
+from fieldcut.pipeline.data.sources.files import find_files
+from fieldcut.pipeline.data.sources.source import Source
+from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.report.terminal import show_tables
-from fieldcut.pipeline.run_folder import copy_folder
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.serving.onnx_model import onnx_inputs, save_onnx
 from fieldcut.pipeline.serving.quantised import save_quantised
 from fieldcut.pipeline.serving.scorer import Scorer
-from fieldcut.pipeline.storage import Location, save_document
+from fieldcut.pipeline.studies.findings import Table
 from fieldcut.selection.metrics import auc, has_both_classes
 
 _SUMMARY, _UNFINISHED = "export.json", ".unfinished-export"

@@ -3,11 +3,11 @@
 import dataclasses
 
 from fieldcut.configs.jobs import ManasJob
-from fieldcut.pipeline.report.console import say
+from fieldcut.pipeline.base.console import say
+from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.report.page import write_sequence_page
 from fieldcut.pipeline.report.sequences import sequence_findings, show_log
 from fieldcut.pipeline.report.terminal import show_tables
-from fieldcut.pipeline.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.trials import load_log, sequence_trial
 from fieldcut.pipeline.training.trial_store import TrialStore
@@ -20,7 +20,7 @@ def run(job: ManasJob, world: World) -> None:
     with folder.claimed(dataset.key):
         result = folder.load(RESULT)
         if result is None:
-            store = TrialStore([folder.location], job, world)
+            store = TrialStore([folder.location], job.checkpoint_seconds, world)
             trial = sequence_trial(job, store, f"{job.model.name}, seed {job.seed}", world, with_model=True)
             store.publish(trial)
             about = {"protocol": dataset.protocol, "model": job.model.name, "data": dataset.summary()}

@@ -10,17 +10,17 @@ import pyarrow as pa
 
 from fieldcut import FieldcutError
 from fieldcut.configs.jobs import PredictJob
+from fieldcut.pipeline.base.console import progress, say
+from fieldcut.pipeline.base.storage import Location, digest
 from fieldcut.pipeline.commands.common import open_rows
-from fieldcut.pipeline.data.files import InputFile, find_files
-from fieldcut.pipeline.data.source import Source, Unit
-from fieldcut.pipeline.data.values import Array, blaming, plain
-from fieldcut.pipeline.report.console import progress, say
+from fieldcut.pipeline.data.sources.files import InputFile, find_files
+from fieldcut.pipeline.data.sources.source import Source, Unit
+from fieldcut.pipeline.data.sources.values import Array, blaming, plain
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.serving import drift
 from fieldcut.pipeline.serving.output import MODEL_KEY, Output, beside
 from fieldcut.pipeline.serving.placing import in_step, scoring_world
 from fieldcut.pipeline.serving.scorer import Scorer
-from fieldcut.pipeline.storage import Location, digest
 from fieldcut.pipeline.training.model_store import StoredModel
 
 

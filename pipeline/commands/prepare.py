@@ -1,9 +1,9 @@
 """`fieldcut prepare`: encode data once, into a folder that `data.path=` accepts."""
 
 from fieldcut.configs.jobs import PrepareJob
+from fieldcut.pipeline.base.console import say
+from fieldcut.pipeline.base.run_folder import RunFolder
 from fieldcut.pipeline.commands.common import load_data, save_inferred
-from fieldcut.pipeline.report.console import say
-from fieldcut.pipeline.run_folder import RunFolder
 from fieldcut.pipeline.runtime.world import World
 
 

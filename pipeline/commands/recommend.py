@@ -10,16 +10,16 @@ from fieldcut import FieldcutError
 from fieldcut.configs.compose import from_plain
 from fieldcut.configs.jobs import RecommendJob
 from fieldcut.configs.sequence_settings import LogSettings
-from fieldcut.pipeline.cache import Cache
-from fieldcut.pipeline.data.files import find_files
-from fieldcut.pipeline.logs.log_dataset import id_type
-from fieldcut.pipeline.logs.timelines import SortedLog, Timelines, open_log
-from fieldcut.pipeline.report.console import progress, say
+from fieldcut.pipeline.base.cache import Cache
+from fieldcut.pipeline.base.console import progress, say
+from fieldcut.pipeline.base.storage import Location, digest
+from fieldcut.pipeline.data.sources.files import find_files
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.sequences.log_dataset import id_type
+from fieldcut.pipeline.sequences.timelines import SortedLog, Timelines, open_log
 from fieldcut.pipeline.serving.output import MODEL_KEY, Output, beside
 from fieldcut.pipeline.serving.placing import in_step, scoring_world
 from fieldcut.pipeline.serving.recommender import USERS_PER_BATCH, Recommender
-from fieldcut.pipeline.storage import Location, digest
 from fieldcut.pipeline.training.model_store import StoredModel
 
 _NOBODY = Timelines(pa.nulls(0), np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0))

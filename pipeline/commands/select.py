@@ -6,24 +6,24 @@ from typing import Any
 
 from fieldcut import FieldcutError
 from fieldcut.configs.jobs import SelectJob
-from fieldcut.pipeline.budgeting import plan_budget, without_idle_fields
+from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
+from fieldcut.pipeline.base.storage import Location, digest, load_document, save_document
+from fieldcut.pipeline.clicks.budgeting import plan_budget, without_idle_fields
+from fieldcut.pipeline.clicks.learner import ClickLearner
+from fieldcut.pipeline.clicks.results import judged, tolerance_of
+from fieldcut.pipeline.clicks.savings import footprint
+from fieldcut.pipeline.clicks.search import search_fields, search_rows
+from fieldcut.pipeline.clicks.trials import Trials
+from fieldcut.pipeline.clicks.warnings import data_warnings, model_warnings
 from fieldcut.pipeline.commands.common import load_data, save_inferred
+from fieldcut.pipeline.commands.dry_run import plan_elsewhere, show_estimate
 from fieldcut.pipeline.data.dataset import Dataset
-from fieldcut.pipeline.data.schema import Schema
-from fieldcut.pipeline.dry_run import plan_elsewhere, show_estimate
+from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.report.page import write_page
 from fieldcut.pipeline.report.terminal import show_selection
-from fieldcut.pipeline.report.warnings import data_warnings, model_warnings
-from fieldcut.pipeline.results import judged, tolerance_of
-from fieldcut.pipeline.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.savings import footprint
-from fieldcut.pipeline.storage import Location, digest, load_document, save_document
-from fieldcut.pipeline.training.click_learner import ClickLearner
-from fieldcut.pipeline.training.search import search_fields, search_rows
 from fieldcut.pipeline.training.trial_store import Trial
-from fieldcut.pipeline.training.trials import Trials
 from fieldcut.selection.confirm import Attempt, confirm_cut
 from fieldcut.selection.curve import Point, Search
 from fieldcut.selection.explain import explain_fields

@@ -6,17 +6,17 @@ from typing import Any
 
 from fieldcut.configs.derived import with_model
 from fieldcut.configs.jobs import SequenceStudyJob, StudyJob
+from fieldcut.pipeline.base.console import say
+from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.commands.common import load_data
-from fieldcut.pipeline.report.console import say
-from fieldcut.pipeline.report.findings import Findings
 from fieldcut.pipeline.report.page import write_study_page
 from fieldcut.pipeline.report.sequences import show_log
 from fieldcut.pipeline.report.terminal import show_tables
-from fieldcut.pipeline.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.trials import load_log
 from fieldcut.pipeline.studies import selectors, sequences, subsets, transfer
 from fieldcut.pipeline.studies.click_lab import ClickLab
+from fieldcut.pipeline.studies.findings import Findings
 from fieldcut.pipeline.training.trial_store import TrialStore
 
 _STUDIES: dict[str, Callable[[Any], Findings]] = {
@@ -54,5 +54,5 @@ def run(job: StudyJob | SequenceStudyJob, world: World) -> None:
             world.from_leader(lambda: write_study_page(result, folder / "report.html"))
             folder.save(RESULT, result)
             show_tables(findings["tables"])
-        TrialStore([folder.location], job, world).tidy()
+        TrialStore([folder.location], job.checkpoint_seconds, world).tidy()
     say(f"Report: {folder / 'report.html'}")

@@ -1,18 +1,18 @@
 """`fieldcut train`: one click model, on all fields or on a pruned table config."""
 
 from fieldcut.configs.jobs import TrainJob
+from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
+from fieldcut.pipeline.base.storage import Location
+from fieldcut.pipeline.clicks.learner import ClickLearner
+from fieldcut.pipeline.clicks.network import schema_for
+from fieldcut.pipeline.clicks.trials import Trials
+from fieldcut.pipeline.clicks.warnings import data_warnings, model_warnings
 from fieldcut.pipeline.commands.common import load_data, save_inferred
-from fieldcut.pipeline.dry_run import plan_elsewhere, show_estimate
+from fieldcut.pipeline.commands.dry_run import plan_elsewhere, show_estimate
 from fieldcut.pipeline.report.terminal import show_training
-from fieldcut.pipeline.report.warnings import data_warnings, model_warnings
-from fieldcut.pipeline.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import Location
-from fieldcut.pipeline.training.click_learner import ClickLearner
 from fieldcut.pipeline.training.model_store import StoredModel
-from fieldcut.pipeline.training.network import schema_for
-from fieldcut.pipeline.training.trials import Trials
 from fieldcut.selection.tables import embedding_bytes
 
 

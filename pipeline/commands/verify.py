@@ -8,20 +8,20 @@ import pyarrow.compute as pc
 
 from fieldcut import FieldcutError, redact
 from fieldcut.configs.jobs import VerifyJob
-from fieldcut.pipeline.cache import Cache
-from fieldcut.pipeline.data.clock import find_clock
-from fieldcut.pipeline.data.files import find_files
-from fieldcut.pipeline.data.labels import negative_weight, read_labels, read_weights
-from fieldcut.pipeline.data.source import Source
-from fieldcut.pipeline.data.split import group_keys
-from fieldcut.pipeline.data.times import DAY, day_names
-from fieldcut.pipeline.data.values import Array, BadValue, as_numbers, as_text, blaming, segment_names
+from fieldcut.pipeline.base.cache import Cache
+from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
+from fieldcut.pipeline.base.storage import digest
+from fieldcut.pipeline.clicks.results import judged, tolerance_of
+from fieldcut.pipeline.data.fields.labels import negative_weight, read_labels, read_weights
+from fieldcut.pipeline.data.fields.times import DAY, day_names
+from fieldcut.pipeline.data.sources.files import find_files
+from fieldcut.pipeline.data.sources.source import Source
+from fieldcut.pipeline.data.sources.values import Array, BadValue, as_numbers, as_text, blaming, segment_names
+from fieldcut.pipeline.data.splits.clock import find_clock
+from fieldcut.pipeline.data.splits.split import group_keys
 from fieldcut.pipeline.report.page import write_page
 from fieldcut.pipeline.report.terminal import show_verdict
-from fieldcut.pipeline.results import judged, tolerance_of
-from fieldcut.pipeline.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import digest
 from fieldcut.selection.verdict import Scored
 
 

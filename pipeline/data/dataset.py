@@ -4,12 +4,12 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from fieldcut.pipeline.data.lanes import Lanes
-from fieldcut.pipeline.data.pieces import EncodedSplit
-from fieldcut.pipeline.data.profile import FieldProfile
-from fieldcut.pipeline.data.schema import Schema
+from fieldcut.pipeline.base.storage import Location, load_document, save_document
+from fieldcut.pipeline.data.fields.profile import FieldProfile
+from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.stream.lanes import Lanes
+from fieldcut.pipeline.data.stream.pieces import EncodedSplit
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import Location, load_document, save_document
 
 MANIFEST = "dataset.json"
 

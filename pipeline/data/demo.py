@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from fieldcut import FieldcutError
 from fieldcut.configs.data_settings import DataSettings
-from fieldcut.pipeline.cache import Cache
+from fieldcut.pipeline.base.cache import Cache
 
 USEFUL = ("ad", "site", "position", "price", "device", "ad_format")
 REDUNDANT = {"site_domain": "site", "advertiser": "ad"}

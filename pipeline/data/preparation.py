@@ -9,21 +9,21 @@ import pyarrow as pa
 
 from fieldcut import FieldcutError
 from fieldcut.configs.data_settings import SPLITS, DataSettings, FieldSettings
-from fieldcut.pipeline.cache import Cache
+from fieldcut.pipeline.base.cache import Cache
+from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.data.dataset import MANIFEST, Dataset
 from fieldcut.pipeline.data.demo import demo_settings
-from fieldcut.pipeline.data.files import find_files
-from fieldcut.pipeline.data.fit import check_sizes, outline_schema, with_vocabularies
-from fieldcut.pipeline.data.infer import infer_field
-from fieldcut.pipeline.data.labels import negative_weight, read_labels
-from fieldcut.pipeline.data.pieces import SEGMENT, EncodedSplit, encode_splits, raw_columns
-from fieldcut.pipeline.data.profile import profile_fields
-from fieldcut.pipeline.data.sample import draw_samples
-from fieldcut.pipeline.data.schema import MAX_FIELDS, Schema
-from fieldcut.pipeline.data.source import Source
-from fieldcut.pipeline.data.split import Task, plan_tasks
+from fieldcut.pipeline.data.fields.fit import check_sizes, outline_schema, with_vocabularies
+from fieldcut.pipeline.data.fields.infer import infer_field
+from fieldcut.pipeline.data.fields.labels import negative_weight, read_labels
+from fieldcut.pipeline.data.fields.profile import profile_fields
+from fieldcut.pipeline.data.fields.schema import MAX_FIELDS, Schema
+from fieldcut.pipeline.data.sources.files import find_files
+from fieldcut.pipeline.data.sources.source import Source
+from fieldcut.pipeline.data.splits.sample import draw_samples
+from fieldcut.pipeline.data.splits.split import Task, plan_tasks
+from fieldcut.pipeline.data.stream.pieces import SEGMENT, EncodedSplit, encode_splits, raw_columns
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import Location
 
 _READING = ("label", "positive", "threshold", "pattern", "text", "joins")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import jinja2
 
+from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.report import words
-from fieldcut.pipeline.storage import Location
 
 
 def write_page(result: Mapping[str, Any], location: Location) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from fieldcut.pipeline.report import words
-from fieldcut.pipeline.report.findings import Table
 from fieldcut.pipeline.report.terminal import show_tables
 from fieldcut.pipeline.runtime.planning import Cluster, Placement, memory_by_rank
+from fieldcut.pipeline.studies.findings import Table
 
 _MAX_TABLES = 30
 

@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fieldcut.pipeline.logs.log_dataset import LogDataset
-from fieldcut.pipeline.logs.protocols import NAMES
-from fieldcut.pipeline.report.console import say
-from fieldcut.pipeline.report.findings import Chart, Findings, Series, Table
-from fieldcut.pipeline.sequences.ranking import METRICS
-
-CANDIDATES = {"full": "full ranking", "sampled": "99 negatives"}
+from fieldcut.pipeline.base.console import say
+from fieldcut.pipeline.sequences.log_dataset import LogDataset
+from fieldcut.pipeline.sequences.protocols import NAMES
+from fieldcut.pipeline.sequences.ranking import CANDIDATES, METRICS
+from fieldcut.pipeline.studies.findings import Chart, Findings, Table, validation_series
 
 
 def show_log(dataset: LogDataset, generated: bool) -> None:
@@ -27,11 +25,6 @@ def show_log(dataset: LogDataset, generated: bool) -> None:
         say(f"Left out {counts['incomplete']:,} rows that lack a user or an item.")
     if (tied := counts["tied"] / counts["interactions"]) > 0.05:
         say(f"Warning: {tied:.0%} of the interactions tie with the one before, and take an arbitrary order.", "yellow")
-
-
-def validation_series(label: str, record: Mapping[str, Any], metric: str) -> Series:
-    history = record["training"]["history"]
-    return Series(label, [point["epoch"] for point in history], [point[metric] for point in history])
 
 
 def sequence_findings(result: Mapping[str, Any]) -> Findings:

@@ -7,10 +7,10 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from fieldcut.pipeline.base.console import console, say
+from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.report import words
-from fieldcut.pipeline.report.console import console, say
-from fieldcut.pipeline.storage import Location
 
 _MAX_LISTED = 60
 OUTCOME_COLOURS = {"safe": "green", "worse": "red", "inconclusive": "yellow"}

@@ -56,7 +56,7 @@ def _run(order: Order, local_rank: int) -> None:
         raise FieldcutError(stack.explain_import_failure(error)) from None
     gc.freeze()
     gc.enable()
-    from fieldcut.pipeline.report.console import console, say
+    from fieldcut.pipeline.base.console import console, say
     from fieldcut.pipeline.runtime.world import World
 
     if job.allow_model or hasattr(getattr(job, "model", None), "target"):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.report.console import progress
+from fieldcut.pipeline.base.console import progress
 
 T = TypeVar("T")
 R = TypeVar("R")

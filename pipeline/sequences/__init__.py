@@ -1,1 +1,1 @@
-"""Training, evaluating and serving next-item models, on the runtime and the loop of the click models."""
+"""Interaction logs, the next-item learner and ranking."""

@@ -9,8 +9,8 @@ import torch
 from fieldcut.models.sequence.architecture import OR, Node
 from fieldcut.models.sequence.laws import violations
 from fieldcut.models.sequence.sequence_model import History
-from fieldcut.pipeline.data.lanes import Lanes
-from fieldcut.pipeline.logs.batches import window_batches
+from fieldcut.pipeline.data.stream.lanes import Lanes
+from fieldcut.pipeline.sequences.batches import window_batches
 from fieldcut.pipeline.sequences.network import SequenceNetwork
 
 _ROWS, _EXAMPLES, _EXAMPLE_ITEMS = 2048, 6, 5

@@ -11,13 +11,13 @@ from fieldcut.configs.jobs import ManasJob
 from fieldcut.configs.sequence_settings import ManasSettings
 from fieldcut.models.sequence.losses import pairwise_loss, softmax_loss
 from fieldcut.models.sequence.sequence_model import History
-from fieldcut.pipeline.data.hashing import mix
-from fieldcut.pipeline.data.vocabulary import FIRST_ID, NULL_ID
-from fieldcut.pipeline.logs.batches import WindowBatch, ids_on, window_batches
-from fieldcut.pipeline.logs.log_dataset import LogDataset
+from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, NULL_ID
+from fieldcut.pipeline.data.sources.hashing import mix
 from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.sequences.batches import WindowBatch, ids_on, window_batches
+from fieldcut.pipeline.sequences.log_dataset import LogDataset
 from fieldcut.pipeline.sequences.network import SequenceNetwork
 from fieldcut.pipeline.sequences.reinforce import Reinforce
 from fieldcut.pipeline.training.learner import Learner, Steps, default_batch_size

@@ -10,12 +10,12 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from fieldcut.models.sequence.registry import SEQUENCE_MODELS
 from fieldcut.models.sequence.sequence_model import History
-from fieldcut.pipeline.data.schema import Field, Schema, Table
-from fieldcut.pipeline.data.values import Array
-from fieldcut.pipeline.data.vocabulary import FIRST_ID, NULL_ID, Vocabulary
-from fieldcut.pipeline.logs.batches import Seen
+from fieldcut.pipeline.data.fields.schema import Field, Schema, Table
+from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, NULL_ID, Vocabulary
+from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.sequences.batches import Seen
 from fieldcut.pipeline.training.network import Network
 
 ITEM, ITEM_TABLE = "item", "t_item"

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from fieldcut.models.sequence.sequence_model import History
-from fieldcut.pipeline.data.lanes import Lanes
-from fieldcut.pipeline.data.vocabulary import NULL_ID
-from fieldcut.pipeline.logs.batches import Seen, WindowBatch, window_batches
+from fieldcut.pipeline.data.fields.vocabulary import NULL_ID
+from fieldcut.pipeline.data.stream.lanes import Lanes
+from fieldcut.pipeline.sequences.batches import Seen, WindowBatch, window_batches
 from fieldcut.pipeline.sequences.network import SequenceNetwork
 
+CANDIDATES = {"full": "full ranking", "sampled": "99 negatives"}
 METRICS = ("hr@5", "ndcg@5", "hr@10", "ndcg@10")
 _ROWS = 2048
 Metrics = dict[str, float]

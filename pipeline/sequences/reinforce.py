@@ -6,8 +6,8 @@ import torch
 
 from fieldcut.configs.sequence_settings import PolicySettings
 from fieldcut.models.sequence.sequence_model import History
-from fieldcut.pipeline.logs.batches import WindowBatch, window_batches
-from fieldcut.pipeline.logs.log_dataset import LogDataset
+from fieldcut.pipeline.sequences.batches import WindowBatch, window_batches
+from fieldcut.pipeline.sequences.log_dataset import LogDataset
 from fieldcut.pipeline.sequences.network import SequenceNetwork
 from fieldcut.pipeline.sequences.ranking import candidate_scores, candidates_of, gains, ranks_of
 from fieldcut.pipeline.training.loop import train_steps

@@ -5,14 +5,14 @@ from typing import Any
 
 from fieldcut.configs.jobs import ManasJob
 from fieldcut.configs.sequence_settings import ExpressionSettings, ManasSettings
-from fieldcut.pipeline.cache import Cache
-from fieldcut.pipeline.logs.log_dataset import LogDataset, prepare_log
-from fieldcut.pipeline.report.console import say
+from fieldcut.pipeline.base.cache import Cache
+from fieldcut.pipeline.base.console import say
+from fieldcut.pipeline.base.storage import Location, digest
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.inspection import inspect_expressions
 from fieldcut.pipeline.sequences.learner import SequenceLearner
+from fieldcut.pipeline.sequences.log_dataset import LogDataset, prepare_log
 from fieldcut.pipeline.sequences.ranking import METRICS, evaluate, evaluate_draws
-from fieldcut.pipeline.storage import Location, digest
 from fieldcut.pipeline.training.fitting import Validation
 from fieldcut.pipeline.training.model_store import save_model
 from fieldcut.pipeline.training.trial_store import Trial, TrialStore

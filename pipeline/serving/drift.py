@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fieldcut.pipeline.data.encode import Bags
-from fieldcut.pipeline.data.profile import null_share
-from fieldcut.pipeline.data.schema import Schema
-from fieldcut.pipeline.data.vocabulary import UNSEEN_ID
+from fieldcut.pipeline.data.fields.encode import Bags
+from fieldcut.pipeline.data.fields.profile import null_share
+from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.fields.vocabulary import UNSEEN_ID
 
 _JUMP = 0.05
 

@@ -12,9 +12,9 @@ from torch import nn
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from fieldcut.pipeline.data.encode import Bags
-from fieldcut.pipeline.data.values import Array
-from fieldcut.pipeline.training.network import ClickNetwork
+from fieldcut.pipeline.clicks.network import ClickNetwork
+from fieldcut.pipeline.data.fields.encode import Bags
+from fieldcut.pipeline.data.sources.values import Array
 
 # One ONNX file holds under 2 GiB. Larger weights go to a second file.
 _INLINE_BYTES = 2**30

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.data.files import PARQUET_SUFFIXES, InputFile
-from fieldcut.pipeline.runtime.locks import locked
+from fieldcut.pipeline.base.locks import locked
+from fieldcut.pipeline.base.storage import Location, digest, save_document
+from fieldcut.pipeline.data.sources.files import PARQUET_SUFFIXES, InputFile
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import Location, digest, save_document
 
 MODEL_KEY = b"fieldcut.model"
 _NOTES, _DONE = b"fieldcut.notes", "_SUCCESS"

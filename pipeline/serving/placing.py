@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from fieldcut.pipeline.data.schema import Schema
+from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.runtime.planning import Cluster
 from fieldcut.pipeline.runtime.world import World
 

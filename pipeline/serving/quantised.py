@@ -8,11 +8,11 @@ from torch import nn
 from torchrec.modules.embedding_configs import DataType
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
+from fieldcut.pipeline.base.storage import Location, digest, save_document
+from fieldcut.pipeline.clicks.network import ClickNetwork, click_settings
 from fieldcut.pipeline.runtime.planning import buildable
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import Location, digest, save_document
 from fieldcut.pipeline.training.model_store import MANIFEST, StoredModel, write_tensors
-from fieldcut.pipeline.training.network import ClickNetwork
 
 _DENSE = "dense.safetensors"
 
@@ -46,7 +46,7 @@ class QuantisedTables:
 def load_quantised(stored: StoredModel, world: World, allow: str | None) -> ClickNetwork:
     network = ClickNetwork(
         stored.schema,
-        stored.click_settings(allow),
+        click_settings(stored, allow),
         stored.manifest["base_logit"],
         World.alone(world.device),
         tables=lambda configs: QuantisedTables(stored, configs, world.device),

@@ -12,13 +12,13 @@ import torch
 from fieldcut import FieldcutError
 from fieldcut.models.sequence.expression_model import ExpressionModel
 from fieldcut.models.sequence.registry import SEQUENCE_MODELS
-from fieldcut.pipeline.data.values import Array, as_text, blaming, plain
-from fieldcut.pipeline.data.vocabulary import FIRST_ID
-from fieldcut.pipeline.logs.batches import Seen, ids_on
-from fieldcut.pipeline.logs.timelines import Timelines, timelines_of
+from fieldcut.pipeline.base.storage import Location
+from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID
+from fieldcut.pipeline.data.sources.values import Array, as_text, blaming, plain
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.sequences.batches import Seen, ids_on
 from fieldcut.pipeline.sequences.network import ITEM_TABLE, SequenceNetwork
-from fieldcut.pipeline.storage import Location
+from fieldcut.pipeline.sequences.timelines import Timelines, timelines_of
 from fieldcut.pipeline.training.model_store import StoredModel
 
 USERS_PER_BATCH = 2048

@@ -9,13 +9,14 @@ import pyarrow as pa
 
 from fieldcut import FieldcutError
 from fieldcut.configs.checks import suggest
-from fieldcut.pipeline.data.batches import jagged, scoring_rows
-from fieldcut.pipeline.data.encode import Bags, encode_field
-from fieldcut.pipeline.data.values import Array, blaming
+from fieldcut.pipeline.base.storage import Location
+from fieldcut.pipeline.clicks.network import load_click_model
+from fieldcut.pipeline.data.fields.encode import Bags, encode_field
+from fieldcut.pipeline.data.sources.values import Array, blaming
+from fieldcut.pipeline.data.stream.batches import jagged, scoring_rows
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.serving.quantised import load_quantised
-from fieldcut.pipeline.storage import Location
-from fieldcut.pipeline.training.model_store import StoredModel, load_click_model
+from fieldcut.pipeline.training.model_store import StoredModel
 
 
 class Scorer:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fieldcut.configs.selection_settings import SelectionSettings
-from fieldcut.pipeline.report.findings import Chart, Findings, Series, Table, spread
 from fieldcut.pipeline.studies.click_lab import Choice, ClickLab
+from fieldcut.pipeline.studies.findings import Chart, Findings, Series, Table, spread
 
 _ALL = "all fields"
 _SEEDS_NOTE = "Mean ± standard deviation over {} seeds, each with its own search and training."

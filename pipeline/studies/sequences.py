@@ -13,16 +13,16 @@ from fieldcut.configs.derived import with_model
 from fieldcut.configs.jobs import ManasJob, SequenceStudyJob
 from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
 from fieldcut.models.sequence.expression_model import ExpressionModel
-from fieldcut.pipeline.data.vocabulary import FIRST_ID
-from fieldcut.pipeline.logs.protocols import NAMES
-from fieldcut.pipeline.logs.windows import SAMPLED_NEGATIVES
-from fieldcut.pipeline.report.findings import Chart, Findings, Series, Table, spread
-from fieldcut.pipeline.report.sequences import CANDIDATES, validation_series
-from fieldcut.pipeline.run_folder import RunFolder
+from fieldcut.pipeline.base.run_folder import RunFolder
+from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID
 from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.network import SequenceNetwork
+from fieldcut.pipeline.sequences.protocols import NAMES
+from fieldcut.pipeline.sequences.ranking import CANDIDATES
 from fieldcut.pipeline.sequences.trials import DRAWS, load_log, sequence_trial
+from fieldcut.pipeline.sequences.windows import SAMPLED_NEGATIVES
+from fieldcut.pipeline.studies.findings import Chart, Findings, Series, Table, spread, validation_series
 from fieldcut.pipeline.training.trial_store import TrialStore
 
 _SEARCHING = ("manas", "manas_paper")
@@ -33,7 +33,7 @@ class SequenceLab:
     """Each of `models=` is a model's name, with any keys of its own: `sasrec model.blocks=2 train.epochs=5`."""
 
     def __init__(self, job: SequenceStudyJob, folder: RunFolder, world: World) -> None:
-        self.job, self.world, self._store = job, world, TrialStore([folder.location], job, world)
+        self.job, self.world, self._store = job, world, TrialStore([folder.location], job.checkpoint_seconds, world)
         self.protocol = NAMES[job.data.protocol]
 
     def models(self, default: Sequence[str]) -> dict[str, ManasJob]:

@@ -4,8 +4,8 @@ import itertools
 from typing import Any
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.report.findings import Chart, Findings, Series, Table
 from fieldcut.pipeline.studies.click_lab import ClickLab
+from fieldcut.pipeline.studies.findings import Chart, Findings, Series, Table
 from fieldcut.selection.tables import Cut
 
 MAX_FIELDS = 12

@@ -9,8 +9,8 @@ from scipy import stats
 
 from fieldcut.configs.derived import named_settings
 from fieldcut.configs.model_settings import ModelSettings
-from fieldcut.pipeline.report.findings import Chart, Findings, Series, Table, spread
 from fieldcut.pipeline.studies.click_lab import ClickLab
+from fieldcut.pipeline.studies.findings import Chart, Findings, Series, Table, spread
 from fieldcut.selection.tables import Cut
 
 _TIMED_ROWS, _TIMINGS = 2048, 15

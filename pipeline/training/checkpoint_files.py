@@ -9,8 +9,8 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
 
+from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import Location
 
 
 def save_state(state: dict[str, Any], folder: Location, world: World) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.report.console import say
+from fieldcut.pipeline.base.console import say
+from fieldcut.pipeline.base.storage import Location, load_document, save_document
 from fieldcut.pipeline.runtime import stopping
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import Location, load_document, save_document
 from fieldcut.pipeline.training.averaging import WeightAverage, swapped
 from fieldcut.pipeline.training.learner import Learner
 

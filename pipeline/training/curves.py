@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from fieldcut.pipeline.storage import Location
+from fieldcut.pipeline.base.storage import Location
 
 Log = Callable[[int, Mapping[str, float]], None]
 

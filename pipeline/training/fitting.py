@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fieldcut.pipeline.report.console import progress
+from fieldcut.pipeline.base.console import progress
 from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.pipeline.training.curves import Log
 from fieldcut.pipeline.training.learner import Learner

@@ -11,11 +11,9 @@ import torch
 from safetensors import SafetensorError
 
 from fieldcut import FieldcutError
-from fieldcut.models.registry import MODELS, OWN_MODEL
-from fieldcut.pipeline.data.schema import Schema
-from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import Location, digest, load_document, save_document
-from fieldcut.pipeline.training.network import ClickNetwork, Network
+from fieldcut.pipeline.base.storage import Location, digest, load_document, save_document
+from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.training.network import Network
 from fieldcut.selection.shards import Shard
 
 MANIFEST = "model.json"
@@ -70,18 +68,6 @@ class StoredModel:
             raise FieldcutError(f"{folder} holds another kind of model. Use it with `fieldcut {use}`.")
         return cls(folder, manifest, Schema.load(folder / "schema.yaml"))
 
-    def click_settings(self, allow: str | None) -> dict[str, Any]:
-        """A user's own model class may be imported only if `allow` names it."""
-        settings = self.manifest["model"]
-        if settings["name"] == OWN_MODEL and allow != settings["target"]:
-            raise FieldcutError(
-                f"{self.folder} needs the class {settings['target']}, whose code would run. "
-                f"If you trust it, add allow_model={settings['target']}"
-            )
-        if settings["name"] not in (*MODELS, OWN_MODEL):
-            raise FieldcutError(f"{self.folder} holds a '{settings['name']}' model, unknown here. Upgrade fieldcut.")
-        return settings
-
     def dense(self) -> dict[str, torch.Tensor]:
         return self.read("dense.safetensors", self.manifest["dense_sha256"])
 
@@ -114,13 +100,6 @@ class StoredModel:
             raise FieldcutError(
                 f"Cannot read {self.folder / file}: {error}. Copy the model folder again, whole."
             ) from None
-
-
-def load_click_model(stored: StoredModel, world: World, allow: str | None) -> ClickNetwork:
-    """The network, placed for this world."""
-    network = ClickNetwork(stored.schema, stored.click_settings(allow), stored.manifest["base_logit"], world)
-    stored.fill(network)
-    return network
 
 
 def _adagrad_file(table_file: str) -> str:

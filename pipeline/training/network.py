@@ -1,6 +1,5 @@
 """Tables and a model, joined."""
 
-import dataclasses
 import math
 import zlib
 from collections.abc import Callable, Mapping
@@ -8,17 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from fieldcut.models.registry import model_class
-from fieldcut.pipeline.data.schema import Schema, Table
-from fieldcut.pipeline.data.vocabulary import FIRST_ID
+from fieldcut.pipeline.data.fields.schema import Schema, Table
+from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID
 from fieldcut.pipeline.runtime.sharding import Tables, TableTraining
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.selection.shards import Shard
 from fieldcut.selection.sizes import padded_width
 
-_CLICK_DEVIATION = 0.12
 _SEEDED_ROWS = 2**16
 
 
@@ -62,47 +58,6 @@ class Network:
         """Every float tensor that this rank holds of the network."""
         dense = [tensor for tensor in self.model.state_dict().values() if tensor.is_floating_point()]
         return [*(shard.weights for shard in self.tables.shards), *dense]
-
-
-class ClickNetwork(Network):
-    """`base_logit` is added to the model's output, so that an untrained model predicts the click rate.
-
-    Without `training` the tables are left for stored weights to fill.
-    """
-
-    def __init__(
-        self,
-        schema: Schema,
-        settings: Mapping[str, Any],
-        base_logit: float,
-        world: World,
-        seed: int = 0,
-        training: TableTraining | None = None,
-        tables: Callable[[list[Any]], Any] | None = None,
-    ) -> None:
-        def build(tables: Tables) -> nn.Module:
-            kind, options = model_class(settings)
-            return kind(tables.configs, **options)
-
-        super().__init__(schema_for(schema, settings), settings, build, _CLICK_DEVIATION, world, seed, training, tables)
-        self.base_logit = base_logit
-
-    def head(self, pooled: KeyedTensor, training: bool = False, bf16: bool = False) -> torch.Tensor:
-        self.set_training(training)
-        if bf16:
-            pooled = KeyedTensor(pooled.keys(), pooled.length_per_key(), pooled.values().bfloat16())
-        with torch.autocast(self.world.device.type, torch.bfloat16, enabled=bf16):
-            return self.model(pooled).float().reshape(len(pooled.values())) + self.base_logit
-
-    @torch.no_grad()
-    def predict(self, features: Any, rows: int) -> torch.Tensor:
-        """Click probabilities, always in full precision so that every machine gives the same."""
-        return self.head(self.tables(features, rows)).double().sigmoid()
-
-
-def schema_for(schema: Schema, model: Mapping[str, Any]) -> Schema:
-    """The schema with wide tables if the model has them."""
-    return dataclasses.replace(schema, wide=getattr(model_class(model)[0], "wide", False))
 
 
 def _initialise(shard: Shard, table: Table, kind: str, deviation: float, seed: int) -> None:

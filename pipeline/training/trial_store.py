@@ -9,11 +9,10 @@ from typing import Any
 
 import safetensors.numpy
 
-from fieldcut.configs.jobs import Job
-from fieldcut.pipeline.data.values import Array
-from fieldcut.pipeline.run_folder import copy_folder
+from fieldcut.pipeline.base.run_folder import copy_folder
+from fieldcut.pipeline.base.storage import Location, load_document, save_document
+from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.storage import Location, load_document, save_document
 from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.pipeline.training.curves import curves
 from fieldcut.pipeline.training.fitting import Validation, fit
@@ -39,8 +38,8 @@ class Trial:
 class TrialStore:
     """`folders` are run folders to look in. New trials go to the first."""
 
-    def __init__(self, folders: Sequence[Location], job: Job, world: World) -> None:
-        self._folders, self._seconds, self._world = folders, job.checkpoint_seconds, world
+    def __init__(self, folders: Sequence[Location], checkpoint_seconds: float, world: World) -> None:
+        self._folders, self._seconds, self._world = folders, checkpoint_seconds, world
 
     def get(self, key: str, with_model: bool, train: Callable[[Location], dict[str, Any]]) -> Trial:
         """`train` is given the trial's folder, and returns its record."""

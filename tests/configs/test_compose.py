@@ -70,5 +70,5 @@ def test_sizes(text, size):
 
 @pytest.mark.parametrize("arguments", [["--help"], ["select", "--help"], ["select", "budget.field=3"]])
 def test_help_and_mistakes_import_no_torch(arguments):
-    script = f"import sys; from fieldcut.pipeline.cli import main; sys.argv[1:] = {arguments}; main()"
+    script = f"import sys; from fieldcut.pipeline.commands.cli import main; sys.argv[1:] = {arguments}; main()"
     assert shell(sys.executable, "-c", script + "; print('torch' in sys.modules)").stdout.endswith("False\n")

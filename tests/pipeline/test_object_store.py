@@ -8,9 +8,10 @@ import pytest
 from pyarrow import fs
 
 from fieldcut import FieldcutError
+from fieldcut.pipeline.base import locks
+from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.data.demo import demo_rows
-from fieldcut.pipeline.runtime import locks, stopping
-from fieldcut.pipeline.storage import Location
+from fieldcut.pipeline.runtime import stopping
 from tests.helpers import QUICK, model_id
 
 ROWS = demo_rows(3000).select(["label", "ad", "price", "browser"])

@@ -8,8 +8,8 @@ import torch
 from fieldcut import FieldcutError
 from fieldcut.configs.compose import compose_job
 from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
-from fieldcut.pipeline.logs.demo import demo_log
 from fieldcut.pipeline.sequences import network as network_module
+from fieldcut.pipeline.sequences.demo import demo_log
 from fieldcut.pipeline.sequences.learner import SequenceLearner
 from fieldcut.pipeline.sequences.ranking import evaluate
 from fieldcut.pipeline.sequences.trials import load_log

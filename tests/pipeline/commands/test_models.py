@@ -10,13 +10,13 @@ from torchrec import EmbeddingBagCollection
 from fieldcut.configs.compose import compose_job
 from fieldcut.configs.derived import named_settings
 from fieldcut.models.registry import MODELS
-from fieldcut.pipeline.budgeting import plan_budget
+from fieldcut.pipeline.base.storage import Location
+from fieldcut.pipeline.clicks.budgeting import plan_budget
+from fieldcut.pipeline.clicks.holdout import Holdout
+from fieldcut.pipeline.clicks.learner import ClickLearner
+from fieldcut.pipeline.clicks.search import run_search
 from fieldcut.pipeline.data.demo import USELESS, demo_rows
-from fieldcut.pipeline.storage import Location
 from fieldcut.pipeline.training.checkpoints import Checkpoints
-from fieldcut.pipeline.training.click_learner import ClickLearner
-from fieldcut.pipeline.training.holdout import Holdout
-from fieldcut.pipeline.training.search import run_search
 from fieldcut.selection.registry import SELECTORS
 from fieldcut.selection.tables import load_tables
 from tests.helpers import QUICK, scores_in, write

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.data.hashing import hash_text
-from fieldcut.pipeline.data.vocabulary import NULL_ID, UNSEEN_ID
+from fieldcut.pipeline.data.fields.vocabulary import NULL_ID, UNSEEN_ID
+from fieldcut.pipeline.data.sources.hashing import hash_text
 from tests.helpers import bags_of, cycle, ids_of, labelled, splits_of, write
 
 RANDOM = np.random.default_rng(1)

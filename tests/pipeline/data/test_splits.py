@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.data.split import Sampling
+from fieldcut.pipeline.data.splits.split import Sampling
 from tests.helpers import cycle, labelled, splits_of, stored, write
 
 SPLITS = ("train", "valid", "test")

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from benchmarks.scale import prepare_and_train
-from fieldcut.pipeline.data import counting
-from fieldcut.pipeline.data.batches import Loader
-from fieldcut.pipeline.data.lanes import Lanes
-from fieldcut.pipeline.data.pieces import EncodedSplit
-from fieldcut.pipeline.data.vocabulary import UNSEEN_ID
-from fieldcut.pipeline.storage import Location
+from fieldcut.pipeline.base.storage import Location
+from fieldcut.pipeline.data.fields import counting
+from fieldcut.pipeline.data.fields.vocabulary import UNSEEN_ID
+from fieldcut.pipeline.data.stream.batches import Loader
+from fieldcut.pipeline.data.stream.lanes import Lanes
+from fieldcut.pipeline.data.stream.pieces import EncodedSplit
 from tests.helpers import cycle, labelled, shell, write
 
 CPU = torch.device("cpu")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.planted import planted_rows
-from fieldcut.pipeline.logs.demo import demo_log
+from fieldcut.pipeline.sequences.demo import demo_log
 from tests.helpers import QUICK, SMALL_SEQUENCE, write
 
 MARKUP = ["<script>alert(1)</script>", '"><img src=x onerror=alert(2)>', "$a_{b$ & [bold]", "</text></svg>日本"]

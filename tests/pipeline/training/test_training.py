@@ -8,14 +8,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fieldcut import FieldcutError
 from fieldcut.configs.compose import compose_job
-from fieldcut.pipeline.budgeting import plan_budget
-from fieldcut.pipeline.data.batches import Loader, jagged
+from fieldcut.pipeline.clicks.budgeting import plan_budget
+from fieldcut.pipeline.clicks.holdout import Holdout
+from fieldcut.pipeline.clicks.learner import ClickLearner
+from fieldcut.pipeline.clicks.search import make_probes
 from fieldcut.pipeline.data.demo import demo_rows
-from fieldcut.pipeline.data.encode import Bags
-from fieldcut.pipeline.training.click_learner import ClickLearner
-from fieldcut.pipeline.training.holdout import Holdout
+from fieldcut.pipeline.data.fields.encode import Bags
+from fieldcut.pipeline.data.stream.batches import Loader, jagged
 from fieldcut.pipeline.training.loop import train_steps
-from fieldcut.pipeline.training.search import make_probes
 from fieldcut.selection.registry import SELECTORS
 from tests.helpers import QUICK, cycle, labelled, scores_in, splits_of, write
 

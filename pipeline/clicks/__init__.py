@@ -1,0 +1,1 @@
+"""Click models in training: the learner, holdouts, trials, budgets and savings."""

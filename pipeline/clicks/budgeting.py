@@ -1,0 +1,85 @@
+"""From `budget.*` settings to the costs and rules of a search, checked before any training."""
+
+import dataclasses
+from collections import Counter
+
+from fieldcut import FieldcutError
+from fieldcut.configs.checks import parse_bytes, suggest
+from fieldcut.configs.jobs import BudgetSettings
+from fieldcut.configs.model_settings import ModelSettings
+from fieldcut.pipeline.clicks.network import schema_for
+from fieldcut.pipeline.data.dataset import Dataset
+from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.fields.vocabulary import UNSEEN_ID
+from fieldcut.selection.budget import Budget
+from fieldcut.selection.costs import Costs, Ledger, Move
+from fieldcut.selection.tables import Cut, embedding_bytes
+
+
+def plan_budget(dataset: Dataset, settings: BudgetSettings, model: ModelSettings) -> tuple[Schema, Costs, Budget]:
+    """The full model, which lacks the banned fields, with its costs and its budget."""
+    _check_names(dataset.schema, settings)
+    allowed = tuple(name for name in dataset.schema.fields if name not in settings.ban)
+    if not allowed:
+        raise FieldcutError("budget.ban names every field. Leave at least one.")
+    _refuse_leaks(dataset, [name for name in allowed if name not in settings.allow])
+    schema = schema_for(dataset.schema.cut(Cut(allowed)), vars(model))
+    tables = schema.configs()
+    lookups = {name: dataset.profile[name].lookups for name in allowed}
+    costs = Costs(tables, lookups, _prices(allowed, settings), {name: twin.name for name, twin in schema.twins.items()})
+
+    memory = settings.memory and parse_bytes("budget.memory", settings.memory, embedding_bytes(tables))
+    limits = {"fields": settings.fields, "memory": memory, "lookups": settings.lookups, "price": settings.price}
+    budget = Budget({key: limit for key, limit in limits.items() if limit}, settings.keep, settings.groups)
+    if memory and settings.shrink:
+        uses = Counter(name for table in schema.tables for name in table.feature_names)
+        narrowable = {table.name for table in schema.tables if all(uses[name] == 1 for name in table.feature_names)}
+        budget = dataclasses.replace(
+            budget, shrinkable=dict.fromkeys(schema.vocabularies, UNSEEN_ID), narrowable=narrowable
+        )
+    budget.check(costs)
+    return schema, costs, budget
+
+
+def without_idle_fields(cut: Cut, dataset: Dataset, costs: Costs, budget: Budget) -> Cut:
+    """A row id or a constant takes next to no bytes, so a memory budget alone would keep it."""
+    idle = [
+        name
+        for name, *others in budget.droppable(costs.fields)
+        if not others and (profile := dataset.profile[name]).kind == "categorical"
+        if "constant" in profile.flags or ("row id" in profile.flags and not profile.null_share)
+    ]
+    ledger = Ledger(costs, cut)
+    ledger.apply(Move(tuple(idle)))
+    return ledger.cut if ledger.open else cut
+
+
+def _check_names(schema: Schema, settings: BudgetSettings) -> None:
+    grouped = [name for group in settings.groups for name in group]
+    lists = {"keep": settings.keep, "ban": settings.ban, "allow": settings.allow, "groups": grouped}
+    for key, names in (lists | {"prices": list(settings.prices)}).items():
+        for name in names:
+            if name not in schema.fields:
+                raise FieldcutError(
+                    f"budget.{key} names '{name}', which is not a field. {suggest(name, schema.fields)}"
+                )
+            if key in ("keep", "groups") and name in settings.ban:
+                raise FieldcutError(f"'{name}' is in both budget.ban and budget.{key}. Remove it from one.")
+
+
+def _refuse_leaks(dataset: Dataset, names: list[str]) -> None:
+    if leaks := [name for name in names if dataset.profile[name].leaks]:
+        listed = ",".join(leaks)
+        raise FieldcutError(
+            f"'{leaks[0]}' alone predicts the label with AUC {dataset.profile[leaks[0]].auc_alone:.3f}, so it looks "
+            f"like a leak. Add budget.ban=[{listed}], or budget.allow=[{listed}] if it is known at serving time."
+        )
+
+
+def _prices(names: tuple[str, ...], settings: BudgetSettings) -> dict[str, float]:
+    unpriced = [name for name in names if name not in settings.prices]
+    if unpriced and settings.default_price is None and (settings.prices or settings.price):
+        raise FieldcutError(
+            f"'{unpriced[0]}' has no price. Add budget.prices.{unpriced[0]}=, or budget.default_price=."
+        )
+    return {name: settings.prices.get(name, settings.default_price or 0) for name in names}

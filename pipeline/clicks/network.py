@@ -1,0 +1,80 @@
+"""Tables and a click model, joined."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.sparse.jagged_tensor import KeyedTensor
+
+from fieldcut import FieldcutError
+from fieldcut.models.registry import MODELS, OWN_MODEL, model_class
+from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.runtime.sharding import Tables, TableTraining
+from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.training.model_store import StoredModel
+from fieldcut.pipeline.training.network import Network
+
+_DEVIATION = 0.12
+
+
+class ClickNetwork(Network):
+    """`base_logit` is added to the model's output, so that an untrained model predicts the click rate.
+
+    Without `training` the tables are left for stored weights to fill.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        settings: Mapping[str, Any],
+        base_logit: float,
+        world: World,
+        seed: int = 0,
+        training: TableTraining | None = None,
+        tables: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        def build(tables: Tables) -> nn.Module:
+            kind, options = model_class(settings)
+            return kind(tables.configs, **options)
+
+        super().__init__(schema_for(schema, settings), settings, build, _DEVIATION, world, seed, training, tables)
+        self.base_logit = base_logit
+
+    def head(self, pooled: KeyedTensor, training: bool = False, bf16: bool = False) -> torch.Tensor:
+        self.set_training(training)
+        if bf16:
+            pooled = KeyedTensor(pooled.keys(), pooled.length_per_key(), pooled.values().bfloat16())
+        with torch.autocast(self.world.device.type, torch.bfloat16, enabled=bf16):
+            return self.model(pooled).float().reshape(len(pooled.values())) + self.base_logit
+
+    @torch.no_grad()
+    def predict(self, features: Any, rows: int) -> torch.Tensor:
+        """Click probabilities, always in full precision so that every machine gives the same."""
+        return self.head(self.tables(features, rows)).double().sigmoid()
+
+
+def schema_for(schema: Schema, model: Mapping[str, Any]) -> Schema:
+    """The schema with wide tables if the model has them."""
+    return dataclasses.replace(schema, wide=getattr(model_class(model)[0], "wide", False))
+
+
+def click_settings(stored: StoredModel, allow: str | None) -> dict[str, Any]:
+    """A user's own model class may be imported only if `allow` names it."""
+    settings = stored.manifest["model"]
+    if settings["name"] == OWN_MODEL and allow != settings["target"]:
+        raise FieldcutError(
+            f"{stored.folder} needs the class {settings['target']}, whose code would run. "
+            f"If you trust it, add allow_model={settings['target']}"
+        )
+    if settings["name"] not in (*MODELS, OWN_MODEL):
+        raise FieldcutError(f"{stored.folder} holds a '{settings['name']}' model, unknown here. Upgrade fieldcut.")
+    return settings
+
+
+def load_click_model(stored: StoredModel, world: World, allow: str | None) -> ClickNetwork:
+    """The network, placed for this world."""
+    network = ClickNetwork(stored.schema, click_settings(stored, allow), stored.manifest["base_logit"], world)
+    stored.fill(network)
+    return network

@@ -1,0 +1,63 @@
+"""Start a click network from a stored model: yesterday's, or the full one that it was cut from."""
+
+import numpy as np
+import torch
+
+from fieldcut import FieldcutError
+from fieldcut.models.click_model import key_widths
+from fieldcut.pipeline.base.console import say
+from fieldcut.pipeline.clicks.learner import ClickLearner
+from fieldcut.pipeline.clicks.network import schema_for
+from fieldcut.pipeline.data.fields.schema import Schema, Table
+from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, UNSEEN_ID
+from fieldcut.pipeline.data.sources.values import Array, plain
+from fieldcut.pipeline.runtime.planning import buildable
+from fieldcut.pipeline.training.model_store import StoredModel
+from fieldcut.selection.carry import carry_dense, kept_columns
+from fieldcut.selection.shards import Shard
+
+
+def warm_start(learner: ClickLearner, stored: StoredModel) -> None:
+    """Each value gets the row that it had, with that row's Adagrad state. A new value starts as an unseen one."""
+    network, settings = learner.network, stored.manifest["model"]
+    if stored.manifest.get("quantised") or settings["name"] != network.settings["name"]:
+        raise FieldcutError(f"warm_start= needs the model/ folder of a run with model={network.settings['name']}.")
+    old, new = schema_for(stored.schema, network.settings), network.schema
+    leaders = {table.name: table for table in new.tables}
+    leaders |= {twin.name: leaders[name] for name, twin in new.twins.items()}
+    if lacking := [table for table in new.tables if _old_rows(table, old, new) is None]:
+        raise FieldcutError(
+            f"{stored.folder} has no table like that of '{lacking[0].feature_names[0]}'. "
+            "Start from the model that tables= was cut from, or leave out warm_start=."
+        )
+    for shard, accumulator in zip(network.tables.shards, learner.accumulators(), strict=True):
+        rows = torch.as_tensor(_old_rows(leaders[shard.table], old, new))[shard.first_row :][: len(shard.weights)]
+        for block, state in zip(stored.blocks(shard.table), stored.accumulators(shard.table), strict=True):
+            _copy_rows(block, state / learner.batch_size**2, rows, shard, accumulator)
+    before, after = buildable(old.configs()[: len(old.tables)]), network.tables.configs[: len(new.tables)]
+    fresh = carry_dense(stored.dense(), network.model, kept_columns(before, after), sum(key_widths(before)))
+    say(f"Started from model {stored.manifest['id']}" + f", but for {', '.join(fresh)}" * bool(fresh))
+
+
+def _old_rows(table: Table, old: Schema, new: Schema) -> Array | None:
+    """The row that each of the table's rows starts from."""
+    earlier = next((each for each in old.tables if each.name == table.name and each.ids == table.ids), None)
+    if earlier is None or any(old.fields.get(name) != new.fields[name] for name in table.feature_names):
+        return None
+    if table.ids == "vocabulary":
+        values = plain(new.vocabularies[table.name].entries["value"].cast("large_string"))
+        return np.r_[np.arange(FIRST_ID), old.vocabularies[table.name].ids(values)]
+    return np.arange(table.num_embeddings) if earlier.num_embeddings == table.num_embeddings else None
+
+
+def _copy_rows(block: Shard, state: torch.Tensor, rows: torch.Tensor, shard: Shard, accumulator: torch.Tensor) -> None:
+    first = max(block.first_column, shard.first_column)
+    width = min(block.first_column + block.weights.shape[1], shard.first_column + shard.weights.shape[1]) - first
+    targets = ((rows >= block.first_row) & (rows < block.first_row + len(block.weights))).nonzero()[:, 0]
+    if width > 0:
+        sources, place = rows[targets] - block.first_row, shard.weights.device
+        values = block.weights.narrow(1, first - block.first_column, width)[sources]
+        shard.weights.narrow(1, first - shard.first_column, width)[targets.to(place)] = values.to(place)
+        # The unseen row is well trained. A new value must be free to move away from it.
+        is_new = (rows[targets] == UNSEEN_ID) & (targets + shard.first_row != UNSEEN_ID)
+        accumulator[targets.to(accumulator.device)] = state[sources].masked_fill(is_new, 0).to(accumulator.device)

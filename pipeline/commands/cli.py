@@ -1,0 +1,100 @@
+"""The `fieldcut` command. It reads settings and starts workers; help and mistakes need no torch."""
+
+import argparse
+import os
+import sys
+import time
+from typing import Any
+
+from fieldcut import FieldcutError, __version__, redact
+from fieldcut.configs.checks import suggest
+from fieldcut.pipeline.commands.help import COMMANDS, command_help, overview
+
+
+def main() -> int:
+    try:
+        return _run(*sys.argv[1:])
+    except (FieldcutError, OSError) as error:
+        print(f"fieldcut: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(command: str = "--help", *arguments: str) -> int:
+    if command in ("-h", "--help", "--version"):
+        print(__version__ if command == "--version" else overview())
+        return 0
+    if command not in COMMANDS:
+        raise FieldcutError(f"'{command}' is not a command. {suggest(command, COMMANDS)}")
+    if {"-h", "--help"} & set(arguments):
+        print(command_help(command))
+        return 0
+    if command == "doctor":
+        from fieldcut.pipeline.commands.doctor import examine
+
+        return examine()
+    if command == "cache":
+        from fieldcut.pipeline.commands.cache import manage
+
+        return manage(arguments)
+
+    from fieldcut.configs.compose import CONFIG_DIR_VARIABLE
+    from fieldcut.pipeline.runtime.launcher import launch
+
+    parser = argparse.ArgumentParser(f"fieldcut {command}", add_help=False, allow_abbrev=False)
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-cd", "--config-dir")
+    flags, overrides = parser.parse_known_args(arguments)
+    if flags.config_dir:
+        os.environ[CONFIG_DIR_VARIABLE] = flags.config_dir
+    runs = _numbered_runs(command, overrides) if flags.multirun else [overrides]
+    # Every run is checked before the first one starts.
+    jobs = [job_for(command, words) for words in runs]
+    for number, (job, words) in enumerate(zip(jobs, runs, strict=True)):
+        if flags.multirun:
+            print(f"Run {number + 1} of {len(runs)}: {redact(' '.join(words))}", flush=True)
+        if status := launch(command, job, [*words, *["--config-dir", flags.config_dir] * bool(flags.config_dir)]):
+            return status
+    return 0
+
+
+def _numbered_runs(command: str, overrides: list[str]) -> list[list[str]]:
+    """Each run of a sweep gets a numbered folder under `out`."""
+    from fieldcut.configs.derived import sweep
+    from fieldcut.configs.jobs import JOBS
+
+    runs = sweep([word for word in overrides if not word.startswith("out=")])
+    if not hasattr(JOBS[command], "out"):
+        raise FieldcutError(f"fieldcut {command} writes to one output=, so it cannot take --multirun.")
+    given = [word.removeprefix("out=") for word in overrides if word.startswith("out=")]
+    folder, mark, options = (given or [f"runs/multirun-{time.strftime('%Y%m%d-%H%M%S')}"])[-1].partition("?")
+    return [[*words, f"out={folder.rstrip('/')}/{number}{mark}{options}"] for number, words in enumerate(runs)]
+
+
+def job_for(command: str, arguments: list[str]) -> Any:
+    """Its settings, with those that `from_run` passes on."""
+    from fieldcut.configs.compose import compose_job
+    from fieldcut.configs.derived import check_named_settings
+
+    job = compose_job(command, arguments)
+    if earlier_run := getattr(job, "from_run", None):
+        job = compose_job(command, arguments, _settings_of(earlier_run))
+    check_named_settings(job)
+    return job
+
+
+def _settings_of(run: str) -> dict[str, Any]:
+    """What a run passes on to one that reuses its search: all but its limits and its place."""
+    from fieldcut.configs.jobs import PLACEMENT_KEYS
+    from fieldcut.pipeline.base.storage import Location, load_document
+
+    stored = load_document(Location.of(run) / "config.yaml")
+    if stored.get("command") != "select":
+        raise FieldcutError("from_run= must name the folder of a `fieldcut select` run.")
+    stored["budget"] |= dict.fromkeys(("fields", "memory", "lookups", "price"))
+    return {key: value for key, value in stored.items() if key not in (*PLACEMENT_KEYS, "command", "data_key")}
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Inferring, fitting, encoding and profiling fields."""

@@ -1,0 +1,77 @@
+"""Count every value exactly, in bounded memory, with the work shared among ranks.
+
+Partial counts spill to runs sorted by hash. Each range of hashes is then added up on its own.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fieldcut.pipeline.data.fields.spill import read_range, write_run
+from fieldcut.pipeline.data.fields.vocabulary import Vocabulary
+from fieldcut.pipeline.data.sources.values import as_text, plain
+from fieldcut.pipeline.runtime.world import World
+
+_RUN_ENTRIES = 2**19
+_COUNTS = pa.schema([("table", pa.int32()), ("value", pa.large_string()), ("count", pa.int64())])
+
+
+@dataclass(frozen=True)
+class Counted:
+    vocabulary: Vocabulary
+    distinct: int
+
+
+def count_values(
+    chunks: Iterable[tuple[int, pa.Array]], tables: int, min_count: int, max_size: int, scratch: Path, world: World
+) -> list[Counted]:
+    """`chunks` are this rank's values, each with the number of its table. All ranks get the same result."""
+    runs = [run for of_rank in world.gather(list(_spill(chunks, scratch))) for run in of_rank]
+    ranges = max(-(-sum(entries for _, entries in runs) // _RUN_ENTRIES), world.size)
+    distinct, common, trimmed_at = np.zeros(tables, np.int64), _COUNTS.empty_table(), _RUN_ENTRIES
+    for index in world.share(range(ranges)):
+        counts = _summed([read_range(path, index, ranges) for path, _ in runs])
+        distinct += np.bincount(counts["table"].to_numpy(), minlength=tables)
+        common = pa.concat_tables([common, counts.filter(pc.field("count") >= min_count)])
+        if len(common) > 2 * trimmed_at:
+            common = pa.concat_tables(_commonest(common, tables, max_size))
+            common, trimmed_at = common.take(np.arange(len(common))), max(len(common), _RUN_ENTRIES)
+    of_ranks = world.gather((common, distinct))
+    distinct = np.sum([pair[1] for pair in of_ranks], axis=0)
+    commonest = _commonest(pa.concat_tables([pair[0] for pair in of_ranks]), tables, max_size)
+    return [
+        Counted(Vocabulary(entries.select(["value", "count"])), int(count))
+        for entries, count in zip(commonest, distinct, strict=True)
+    ]
+
+
+def _spill(chunks: Iterable[tuple[int, pa.Array]], scratch: Path) -> Iterator[tuple[Path, int]]:
+    pending, entries = [], 0
+    for table, values in chunks:
+        distinct, counts = plain(values).value_counts().flatten()
+        table_numbers = np.full(len(counts), table, np.int32)
+        pending.append(pa.table([table_numbers, as_text(distinct), counts], schema=_COUNTS).drop_null())
+        entries += len(counts)
+        if entries > _RUN_ENTRIES:
+            pending = [_summed(pending)]
+            entries = len(pending[0])
+            if entries > _RUN_ENTRIES // 2:
+                yield write_run(pending.pop(), "value", scratch)
+                entries = 0
+    if entries:
+        yield write_run(pa.concat_tables(pending), "value", scratch)
+
+
+def _summed(partial: Sequence[pa.Table]) -> pa.Table:
+    groups = pa.concat_tables([_COUNTS.empty_table(), *partial]).group_by(["table", "value"], use_threads=False)
+    return groups.aggregate([("count", "sum")]).rename_columns(_COUNTS.names)
+
+
+def _commonest(counts: pa.Table, tables: int, max_size: int) -> list[pa.Table]:
+    counts = counts.sort_by([("table", "ascending"), ("count", "descending"), ("value", "ascending")])
+    edges = np.searchsorted(counts["table"].to_numpy(), np.arange(tables + 1))
+    return [counts.slice(start, min(size, max_size)) for start, size in zip(edges[:-1], np.diff(edges), strict=True)]

@@ -1,0 +1,186 @@
+"""Raw columns to ids. Training and prediction both go through here.
+
+An encoded column has one of three types: int32, one id or -1 for none; float32, a position between two neighbouring
+rows; or a list of (id, weight).
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fieldcut.pipeline.data.fields.schema import Field, Schema, Table
+from fieldcut.pipeline.data.fields.times import DAY, as_seconds
+from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, NULL_ID
+from fieldcut.pipeline.data.sources.hashing import hash_text
+from fieldcut.pipeline.data.sources.values import (
+    Array,
+    BadValue,
+    as_lists,
+    as_numbers,
+    as_text,
+    blaming,
+    family,
+    per_distinct,
+    plain,
+)
+
+# One row for null, then the hours of the day, then the days of the week.
+TIME_ROWS = 1 + 24 + 7
+_NO_ID = -1
+_CURES = {
+    "numeric": "Mend the value, or set data.fields.{}.kind=categorical.",
+    "time": "Mend the value, or set data.fields.{}.format.",
+}
+
+
+@dataclass(frozen=True)
+class Bags:
+    """One field's ids for many rows. Row i holds ids[offsets[i]:offsets[i + 1]]. No `weights` means all 1."""
+
+    ids: Array
+    weights: Array | None
+    offsets: Array
+
+    @classmethod
+    def of(cls, encoded: pa.Array | pa.ChunkedArray, table_rows: int) -> "Bags":
+        encoded = plain(encoded)
+        if family(encoded.type) == "list":
+            lengths, items = as_lists(encoded, None)
+            ids, weights = (part.to_numpy() for part in items.flatten())
+            return cls(ids, weights, _offsets(lengths))
+        values = encoded.to_numpy()
+        if pa.types.is_integer(encoded.type):
+            if values.min(initial=0) == _NO_ID:
+                return cls(values[values != _NO_ID], None, _offsets(values != _NO_ID))
+            return cls(values, None, _steps(len(values), 1))
+        ids, weights = np.empty((len(values), 2), np.int32), np.empty((len(values), 2), np.float32)
+        lower = np.minimum(np.floor(values), table_rows - 2)
+        ids[:, 0], ids[:, 1] = lower, lower + 1
+        weights[:, 0], weights[:, 1] = 1 - (values - lower), values - lower
+        return cls(ids.ravel(), weights.ravel(), _steps(len(values), 2))
+
+    @property
+    def row_of_id(self) -> Array:
+        return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
+
+
+def encode_field(name: str, schema: Schema, rows: pa.Table) -> pa.Array:
+    spec, table = schema.fields[name], schema.table_of[name]
+    with blaming(name, _CURES.get(spec.kind, "Mend the value, or change data.fields.{}.").format(name)):
+        if spec.kind == "numeric":
+            return _encode_numbers(as_numbers(rows[name]), spec)
+        if spec.kind == "time":
+            return _encode_times(as_seconds(rows[name], spec.format))
+        if spec.kind == "vector":
+            return _encode_vectors(rows[name], spec)
+        if spec.kind == "categorical":
+            return pa.array(_ids(rows[name], table, schema))
+        return _encode_bags(name, schema, rows)
+
+
+def raw_bags(name: str, spec: Field, rows: pa.Table) -> tuple[Array, pa.Array, Array | None]:
+    """A field's lengths, items and weights, with only the last `max_length` items of each row."""
+    lengths, items = as_lists(rows[name], spec.delimiter)
+    weights = None
+    if spec.weights:
+        weight_lengths, weight_items = as_lists(rows[spec.weights], spec.delimiter)
+        weights = as_numbers(weight_items)
+        if not np.array_equal(weight_lengths, lengths) or not np.isfinite(weights).all():
+            raise BadValue(f"each item needs exactly one finite weight in '{spec.weights}'")
+    if spec.max_length and lengths.max(initial=0) > spec.max_length:
+        kept = np.repeat(np.cumsum(lengths), lengths) - np.arange(len(items)) <= spec.max_length
+        lengths, items = np.minimum(lengths, spec.max_length), items.filter(kept)
+        weights = None if weights is None else weights[kept]
+    return lengths, items, weights
+
+
+def raw_vectors(values: pa.Array | pa.ChunkedArray, delimiter: str | None, length: int | None) -> tuple[Array, Array]:
+    """Which rows have a vector, and those vectors as a matrix."""
+    lengths, items = as_lists(values, delimiter)
+    present = lengths > 0
+    length = length or int(lengths.max(initial=1))
+    if len(wrong := lengths[present & (lengths != length)]):
+        raise BadValue(f"a vector has {wrong[0]} numbers where others have {length}")
+    return present, as_numbers(items).reshape(-1, length)
+
+
+def _ids(values: pa.Array | pa.ChunkedArray, table: Table, schema: Schema) -> Array:
+    def convert(distinct: pa.Array) -> Array:
+        text = as_text(distinct)
+        if table.ids == "vocabulary":
+            return schema.vocabularies[table.name].ids(text)
+        if table.ids == "given":
+            return _given_ids(text, table)
+        buckets = (hash_text(text) % np.uint64(table.num_embeddings - FIRST_ID)).astype(np.int32) + FIRST_ID
+        return np.where(text.is_null().to_numpy(zero_copy_only=False), NULL_ID, buckets)
+
+    if table.ids == "given" and pa.types.is_integer(values.type):
+        low, high = pc.min_max(values).as_py().values()
+        if low is None or (low >= 0 and high < table.num_embeddings):
+            return plain(values).cast(pa.int32()).fill_null(_NO_ID).to_numpy()
+    return per_distinct(values, convert)
+
+
+def _given_ids(text: pa.LargeStringArray, table: Table) -> Array:
+    whole = pc.match_substring_regex(text, r"^\d{1,18}$")
+    ids = pc.if_else(whole, text, str(table.num_embeddings)).cast(pa.int64()).fill_null(_NO_ID).to_numpy()
+    if len(outside := text.filter(ids >= table.num_embeddings)):
+        raise BadValue(
+            f"'{outside[0]}' is not an id of table '{table.name}', which has 0 to {table.num_embeddings - 1}"
+        )
+    return ids.astype(np.int32)
+
+
+def _encode_bags(name: str, schema: Schema, rows: pa.Table) -> pa.Array:
+    spec = schema.fields[name]
+    lengths, items, weights = raw_bags(name, spec, rows)
+    ids = _ids(items, schema.table_of[name], schema)
+    weights = np.ones(len(ids)) if weights is None else weights
+    if not (known := ids != _NO_ID).all():
+        lengths = np.bincount(np.repeat(np.arange(len(lengths)), lengths)[known], minlength=len(lengths))
+        ids, weights = ids[known], weights[known]
+    if spec.pooling == "mean":
+        weights = weights / np.repeat(lengths, lengths)
+    return _lists(lengths, ids, weights)
+
+
+def _encode_numbers(numbers: Array, spec: Field) -> pa.Array:
+    """Knot k has row k + 1. Between knots the position is linear in asinh, so a long tail does not crush the rest."""
+    knots = np.arcsinh(spec.knots or [0.0])
+    positions = np.interp(np.arcsinh(numbers), knots, np.arange(1, len(knots) + 1))
+    return pa.array(np.where(np.isnan(numbers), NULL_ID, positions).astype(np.float32))
+
+
+def _encode_times(seconds: Array) -> pa.Array:
+    known = np.isfinite(seconds)
+    hours = (np.where(known, seconds, 0) // 3600).astype(np.int64)
+    weekdays = (hours * 3600 // DAY + 3) % 7  # 1970 began on a Thursday, and Monday is 0.
+    ids = np.stack([np.where(known, 1 + hours % 24, NULL_ID), 1 + 24 + weekdays], axis=1)
+    ids = ids[np.stack([np.ones_like(known), known], axis=1)]
+    return _lists(1 + known, ids, np.ones(len(ids)))
+
+
+def _encode_vectors(values: pa.ChunkedArray, spec: Field) -> pa.Array:
+    """A row per component, weighted by its standardised value: a learned linear map."""
+    length = len(spec.mean or [])
+    present, vectors = raw_vectors(values, spec.delimiter, length)
+    weights = np.nan_to_num((vectors - np.array(spec.mean)) / np.array(spec.scale)).clip(-10, 10) / np.sqrt(length)
+    return _lists(present * length, np.tile(np.arange(length), len(vectors)), weights.ravel())
+
+
+@functools.lru_cache(4)
+def _steps(rows: int, ids: int) -> Array:
+    """The offsets of rows that all have as many ids. Fields share them."""
+    return np.arange(0, rows * ids + 1, ids, dtype=np.int32)
+
+
+def _offsets(lengths: Array) -> Array:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def _lists(lengths: Array, ids: Array, weights: Array) -> pa.Array:
+    items = pa.StructArray.from_arrays([ids.astype(np.int32), weights.astype(np.float32)], ["id", "weight"])
+    return pa.LargeListArray.from_arrays(_offsets(lengths), items)

@@ -1,0 +1,49 @@
+"""Labels and row weights."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fieldcut.configs.data_settings import DataSettings
+from fieldcut.pipeline.data.sources.values import Array, BadValue, as_numbers, as_text, blaming, family, per_distinct
+
+
+def read_labels(rows: pa.Table, settings: DataSettings) -> Array:
+    """0 or 1 for every row."""
+    values = rows[settings.label]
+    with blaming(settings.label, "Name the positive value with data.positive=, or cut with data.threshold=."):
+        if settings.positive is not None:
+            numbers = per_distinct(values, lambda distinct: _equal_to(distinct, str(settings.positive)))
+        elif settings.threshold is not None:
+            numbers = as_numbers(values)
+            numbers = np.where(np.isnan(numbers), np.nan, numbers > settings.threshold)
+        else:
+            numbers = as_numbers(values)
+            if len(other := numbers[(numbers != 0) & (numbers != 1) & ~np.isnan(numbers)]):
+                raise BadValue(f"a label must be 0 or 1, and one is {other[0]:g}")
+    with blaming(settings.label, "Remove those rows, or give them a label."):
+        if np.isnan(numbers).any():
+            raise BadValue("some rows have no label")
+    return numbers.astype(np.int8)
+
+
+def read_weights(rows: pa.Table, settings: DataSettings) -> Array:
+    if settings.weight is None:
+        return np.ones(len(rows), np.float32)
+    with blaming(settings.weight, "Every row needs a finite weight of 0 or more."):
+        weights = as_numbers(rows[settings.weight])
+        if len(bad := weights[~(np.isfinite(weights) & (weights >= 0))]):
+            raise BadValue(f"a weight is {'missing' if np.isnan(bad[0]) else bad[0]}")
+    return weights.astype(np.float32)
+
+
+def negative_weight(settings: DataSettings, split: str) -> float:
+    """How many real negatives each negative row of a split stands for."""
+    return 1 / settings.negative_rate if split in settings.downsampled else 1.0
+
+
+def _equal_to(values: pa.Array, positive: str) -> Array:
+    text = as_text(values)
+    if family(values.type) == "string":
+        text = pc.utf8_trim_whitespace(text)
+    return as_numbers(pc.equal(text, as_text(pa.array([positive]))[0]))

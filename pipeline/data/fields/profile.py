@@ -1,0 +1,126 @@
+"""A look at every field before training: its size, its gaps, and signs that it should not be there."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from statistics import NormalDist
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fieldcut.configs.data_settings import DataSettings
+from fieldcut.pipeline.data.fields.encode import Bags, encode_field, raw_bags
+from fieldcut.pipeline.data.fields.labels import read_labels
+from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.fields.vocabulary import NULL_ID, UNSEEN_ID
+from fieldcut.pipeline.data.sources.values import Array, as_numbers, as_text
+from fieldcut.selection.metrics import Estimate, auc
+
+LEAK_AUC = 0.97
+_MIN_ROWS_PER_CLASS = 10
+
+
+@dataclass
+class FieldProfile:
+    """`distinct` is exact for a field with a vocabulary of its own. All else is measured on the samples."""
+
+    kind: str
+    distinct: int | None
+    null_share: float
+    unseen_share: float | None
+    lookups: float
+    auc_alone: float | None
+    worth_alone: float
+    flags: list[str] = field(default_factory=list)
+
+    @property
+    def leaks(self) -> bool:
+        return (self.auc_alone or 0) >= LEAK_AUC
+
+
+def profile_fields(
+    schema: Schema, samples: Mapping[str, pa.Table], distinct_in_table: Mapping[str, int], settings: DataSettings
+) -> dict[str, FieldProfile]:
+    labels = {split: read_labels(rows, settings) for split, rows in samples.items()}
+    profiles = {}
+    first_with: dict[bytes, str] = {}
+    for name, spec in schema.fields.items():
+        table, train = schema.table_of[name], samples["train"]
+        bags = {
+            split: Bags.of(encode_field(name, schema, rows), table.num_embeddings) for split, rows in samples.items()
+        }
+        values = _values(name, schema, train)
+        in_sample = None if values is None else pc.count_distinct(values).as_py()
+        distinct = distinct_in_table.get(table.name, in_sample) if len(table.feature_names) == 1 else in_sample
+        unseen, alone = bags["valid"].ids == UNSEEN_ID, _auc_alone(bags, labels)
+        profiles[name] = profile = FieldProfile(
+            kind=spec.kind,
+            distinct=distinct,
+            null_share=null_share(bags["train"], name, schema),
+            unseen_share=float(unseen.mean()) if table.ids == "vocabulary" and len(unseen) else None,
+            lookups=len(bags["train"].ids) / len(train),
+            auc_alone=alone.value if alone else None,
+            worth_alone=_worth(alone, labels["valid"].mean()),
+        )
+        if distinct is not None and distinct + (profile.null_share > 0) <= 1:
+            profile.flags.append("constant")
+        elif (
+            spec.kind == "categorical"
+            and (in_sample or 0) > 0.98 * len(train)
+            and table.ids != "given"
+            and (profile.unseen_share is None or profile.unseen_share > 0.98)
+        ):
+            profile.flags.append("row id")
+        elif (original := first_with.setdefault(_pattern(bags["train"], values), name)) != name:
+            profile.flags.append(f"copy of {original}")
+        if profile.leaks:
+            profile.flags.append(f"gives away the label (AUC {profile.auc_alone:.3f} alone)")
+    return profiles
+
+
+def _values(name: str, schema: Schema, rows: pa.Table) -> pa.Array | None:
+    spec = schema.fields[name]
+    if spec.kind == "vector":
+        return None
+    if spec.kind == "numeric":
+        return pa.array(as_numbers(rows[name]), from_pandas=True)
+    return as_text(raw_bags(name, spec, rows)[1] if spec.kind == "multi" else rows[name])
+
+
+def null_share(bags: Bags, name: str, schema: Schema) -> float:
+    filled = np.diff(bags.offsets) > 0
+    if schema.table_of[name].ids != "given" and schema.fields[name].kind != "vector":
+        filled[filled] = bags.ids[bags.offsets[:-1][filled]] != NULL_ID
+    return float(1 - filled.mean())
+
+
+def _pattern(bags: Bags, values: pa.Array | None) -> bytes:
+    """Equal for two fields that hold the same values, even under other names."""
+    renamed = b"" if values is None else values.dictionary_encode(null_encoding="encode").indices.to_numpy().tobytes()
+    weights = b"" if bags.weights is None else bags.weights.tobytes()
+    return hashlib.sha256(renamed + weights + bags.offsets.tobytes()).digest()
+
+
+def _auc_alone(bags: Mapping[str, Bags], labels: Mapping[str, Array]) -> Estimate | None:
+    """Validation AUC of predicting from this field's training click rates and nothing else."""
+    train, valid = bags["train"], bags["valid"]
+    if np.bincount(labels["valid"], minlength=2).min() < _MIN_ROWS_PER_CLASS:
+        return None
+    _, slots = np.unique(np.r_[train.ids, valid.ids], return_inverse=True)
+    train_slots, valid_slots = np.split(slots, [len(train.ids)])
+    train_weights, valid_weights = (np.ones(len(b.ids)) if b.weights is None else b.weights for b in (train, valid))
+    surprise = (labels["train"] - labels["train"].mean())[train.row_of_id]
+    size = slots.max(initial=0) + 1
+    lift = np.bincount(train_slots, train_weights * surprise, size) / (
+        np.bincount(train_slots, np.abs(train_weights), size) + 1
+    )
+    scores = np.bincount(valid.row_of_id, lift[valid_slots] * valid_weights, len(labels["valid"]))
+    return auc(labels["valid"], scores, np.ones(len(scores)))
+
+
+def _worth(alone: Estimate | None, click_rate: float) -> float:
+    """About the log loss that a predictor with this AUC saves, if its scores are normal; 0 if it may be chance."""
+    if alone is None or alone.value - 0.5 < 3 * np.linalg.norm(alone.influence):
+        return 0.0
+    return float(click_rate * (1 - click_rate) * NormalDist().inv_cdf(min(alone.value, LEAK_AUC)) ** 2)

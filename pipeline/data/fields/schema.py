@@ -1,0 +1,209 @@
+"""Fitted fields and their tables: all that is needed to encode a raw row. `pruned.yaml` is one of these."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from fieldcut import FieldcutError
+from fieldcut.pipeline.base.storage import Location, digest, load_document, save_document
+from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, Vocabulary
+from fieldcut.selection.sizes import BITS, row_size
+
+if TYPE_CHECKING:
+    from torchrec.modules.embedding_configs import EmbeddingBagConfig
+
+    from fieldcut.selection.tables import Cut
+
+MAX_FIELDS, MAX_LIST_LENGTH, MAX_TABLE_BYTES = 4096, 4096, 64 * 2**30
+_WIDE = "--wide"
+
+
+@dataclass(frozen=True)
+class Field:
+    kind: str
+    delimiter: str | None = None
+    pooling: str | None = None
+    weights: str | None = None
+    max_length: int | None = None
+    format: str | None = None
+    knots: list[float] | None = None
+    mean: list[float] | None = None
+    scale: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first six attributes are TorchRec's. `ids` says where ids come from: a `vocabulary`, a `hash`,
+    `given` in the data, or `computed` from numbers or times. A `shrunk` table lost rows to a budget."""
+
+    name: str
+    num_embeddings: int
+    embedding_dim: int
+    feature_names: list[str]
+    pooling: str = "SUM"
+    data_type: str = "FP32"
+    ids: str = "given"
+    shrunk: bool = False
+
+    @property
+    def bytes(self) -> int:
+        return self.num_embeddings * row_size(self.embedding_dim, self.data_type)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """With `wide`, each table has a twin of width 1 that takes the same ids. The fingerprint does not cover that."""
+
+    fields: dict[str, Field]
+    tables: list[Table]
+    vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)
+    wide: bool = False
+
+    @property
+    def twins(self) -> dict[str, Table]:
+        """The wide tables, by the name of the table that each follows."""
+        tables = self.tables if self.wide else []
+        return {table.name: dataclasses.replace(table, name=table.name + _WIDE, embedding_dim=1) for table in tables}
+
+    @property
+    def all_tables(self) -> list[Table]:
+        return [*self.tables, *self.twins.values()]
+
+    @property
+    def columns(self) -> list[str]:
+        """The raw columns that the fields read."""
+        return list(dict.fromkeys([*self.fields, *(spec.weights for spec in self.fields.values() if spec.weights)]))
+
+    @property
+    def weighted(self) -> bool:
+        return any(
+            spec.kind in ("numeric", "vector") or spec.weights or spec.pooling == "mean"
+            for spec in self.fields.values()
+        )
+
+    @cached_property
+    def table_of(self) -> dict[str, Table]:
+        """Each field's table; the one with the fewest rows, if it has several."""
+        largest_first = sorted(self.tables, key=lambda table: -table.num_embeddings)
+        return {name: table for table in largest_first for name in table.feature_names}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._document(), {name: entries.fingerprint for name, entries in self.vocabularies.items()})
+
+    def configs(self) -> list["EmbeddingBagConfig"]:
+        # Preparing data does not pay for importing TorchRec.
+        from fieldcut.selection.tables import table_config
+
+        return [table_config(vars(table)) for table in self.all_tables]
+
+    def cut(self, cut: "Cut") -> "Schema":
+        by_name = {table.name: table for table in self.tables}
+        tables = [
+            dataclasses.replace(
+                by_name[kept.name],
+                num_embeddings=kept.num_embeddings,
+                embedding_dim=kept.embedding_dim,
+                feature_names=kept.feature_names,
+                shrunk=by_name[kept.name].shrunk or kept.num_embeddings < by_name[kept.name].num_embeddings,
+            )
+            for kept in cut.apply(self.configs())
+            if kept.name in by_name
+        ]
+        vocabularies = {
+            table.name: self.vocabularies[table.name].head(table.num_embeddings - FIRST_ID)
+            for table in tables
+            if table.ids == "vocabulary"
+        }
+        kept = set(cut.fields)
+        fields = {name: spec for name, spec in self.fields.items() if name in kept}
+        return Schema(fields, tables, vocabularies, self.wide)
+
+    def save(self, location: Location) -> None:
+        for name, vocabulary in self.vocabularies.items():
+            vocabulary.save(location.parent / _vocabulary_file(name))
+        document = self._document()
+        document["tables"] += [dataclasses.asdict(twin) | {"follows": name} for name, twin in self.twins.items()]
+        save_document(location, document)
+
+    @classmethod
+    def load(cls, location: Location) -> "Schema":
+        """A team's own table config loads too. It has no fields yet, and its ids are `given`.
+
+        Wide tables are left out, since the model that is trained decides whether there are any.
+        """
+        document = load_document(location)
+        try:
+            entries = [dict(entry) for entry in document["tables"] if "follows" not in entry]
+            files = {entry["name"]: entry.pop("vocabulary") for entry in entries if "vocabulary" in entry}
+            tables = [_table(entry) for entry in entries]
+            fields = {str(name): Field(**spec) for name, spec in document.get("fields", {}).items()}
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise FieldcutError(
+                f"{location} is not a table config ({error}). It needs a list `tables`, each entry with a name, "
+                "num_embeddings, embedding_dim and, if they differ from the name, feature_names."
+            ) from None
+        schema = cls(fields, tables, {name: Vocabulary.load(location.parent / file) for name, file in files.items()})
+        schema._check(location)
+        # The file may have been edited to drop a table or to lower its rows.
+        return cls(
+            {name: spec for name, spec in fields.items() if name in schema.table_of},
+            tables,
+            {t.name: schema.vocabularies[t.name].head(t.num_embeddings - FIRST_ID) for t in tables if t.name in files},
+        )
+
+    def _check(self, location: Location) -> None:
+        problems = [
+            f"two tables are named '{name}'" for name, n in Counter(t.name for t in self.tables).items() if n > 1
+        ]
+        if not self.tables:
+            problems.append("it has no table")
+        for table in self.tables:
+            if (table.ids == "vocabulary") != (table.name in self.vocabularies):
+                problems.append(f"table '{table.name}' must have both `ids: vocabulary` and a vocabulary file")
+            for name in table.feature_names:
+                if self.fields and name not in self.fields:
+                    problems.append(f"'{name}' has a table but no entry under `fields`")
+        if problems:
+            raise FieldcutError(f"{location} is not valid: {problems[0]}.")
+
+    def _document(self) -> dict[str, Any]:
+        return {
+            "tables": [
+                dataclasses.asdict(table)
+                | ({"vocabulary": _vocabulary_file(table.name)} if table.ids == "vocabulary" else {})
+                for table in self.tables
+            ],
+            "fields": {
+                name: {key: value for key, value in dataclasses.asdict(spec).items() if value is not None}
+                for name, spec in self.fields.items()
+            },
+        }
+
+
+def table_name(name: str) -> str:
+    """A name that is safe as a torch module and as a file, and that differs for different columns."""
+    safe = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
+    return f"t_{name}" if safe == name else f"t_{safe}_{digest(name)[:6]}"
+
+
+def _vocabulary_file(table: str) -> str:
+    return f"vocabularies/{table}.parquet"
+
+
+def _table(entry: dict[str, Any]) -> Table:
+    entry.setdefault("feature_names", [entry["name"]])
+    table = Table(**entry | {key: entry[key].upper() for key in ("pooling", "data_type") if key in entry})
+    if not re.fullmatch(r"[\w-]+", table.name):
+        raise ValueError(f"the name '{table.name}' may hold only letters, digits, _ and -")
+    if not all(type(size) is int and size > 0 for size in (table.num_embeddings, table.embedding_dim)):
+        raise ValueError(f"the sizes of '{table.name}' must be whole numbers above 0")
+    if table.pooling not in ("SUM", "MEAN") or table.data_type not in BITS:
+        raise ValueError(f"'{table.name}' must pool by SUM or MEAN, with a data_type among {', '.join(BITS)}")
+    if not isinstance(table.feature_names, list) or not table.feature_names:
+        raise ValueError(f"the feature_names of '{table.name}' must be a list")
+    return dataclasses.replace(table, feature_names=[str(name) for name in table.feature_names])

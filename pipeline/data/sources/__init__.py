@@ -1,0 +1,1 @@
+"""Files and text to Arrow."""

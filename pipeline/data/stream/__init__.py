@@ -1,0 +1,1 @@
+"""Encoded files, and batches from them."""

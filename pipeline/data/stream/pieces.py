@@ -1,0 +1,108 @@
+"""Encode units of raw rows into cached Parquet pieces, shuffled and cut into small row groups."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fieldcut.configs.data_settings import SPLITS, DataSettings
+from fieldcut.pipeline.base.cache import Cache
+from fieldcut.pipeline.base.storage import Location, load_document, save_document
+from fieldcut.pipeline.data.fields.encode import encode_field
+from fieldcut.pipeline.data.fields.labels import read_labels, read_weights
+from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.fields.times import DAY
+from fieldcut.pipeline.data.sources.values import Array, as_text
+from fieldcut.pipeline.data.splits.split import Task, group_keys
+from fieldcut.pipeline.runtime.world import World
+
+FIELD, SEGMENT = "field/", "segment/"
+
+
+@dataclass(frozen=True)
+class EncodedSplit:
+    """`files` holds each file's path, from the data set's folder, and its rows."""
+
+    files: list[tuple[str, int]]
+    block_rows: int
+    rows: int
+    positives: int = 0
+    weight: float = 0.0
+    positive_weight: float = 0.0
+
+
+def raw_columns(schema: Schema, settings: DataSettings) -> list[str]:
+    roles = [settings.label, settings.weight, settings.group, *settings.segments]
+    return list(dict.fromkeys([*schema.columns, *filter(None, roles)]))
+
+
+def encode_splits(
+    tasks: Sequence[Task], schema: Schema, lookups: float, settings: DataSettings, cache: Cache, world: World
+) -> dict[str, EncodedSplit]:
+    """`lookups` is the number of ids in a row, which sets how many rows a reader can afford to hold."""
+    block_rows = 2048 if lookups <= 64 else 512
+    of_tasks = world.map(lambda task: _pieces(task, schema, settings, block_rows, cache), tasks, "Encoding")
+    splits = {}
+    for split in SPLITS:
+        pieces = [of_task[split] for of_task in of_tasks if split in of_task]
+        files = [file for piece in pieces for file in piece["files"]]
+        totals = (sum(piece[key] for piece in pieces) for key in ("rows", "positives", "weight", "positive_weight"))
+        splits[split] = EncodedSplit(files, block_rows, *totals)
+    return splits
+
+
+def write_shuffled(rows: pa.Table, path: Path, block_rows: int) -> None:
+    shuffled = rows.take(np.random.default_rng(len(rows)).permutation(len(rows)))
+    options = {"compression": "lz4", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+    pq.write_table(shuffled, path, row_group_size=block_rows, **options)
+
+
+def _pieces(task: Task, schema: Schema, settings: DataSettings, block_rows: int, cache: Cache) -> dict[str, Any]:
+    """The task's piece of each split. Only those not yet cached are encoded."""
+    unit, clock = task.unit, task.rule.clock
+    key = (
+        (unit.part.file.identity, unit.row_groups, task.source.side_identities, settings.text),
+        (settings.label, settings.positive, settings.threshold, settings.weight, settings.group, settings.segments),
+        (schema.fingerprint, block_rows, clock and (clock.column, clock.form), settings.group and unit.start),
+    )
+    entries = {split: cache.entry("pieces", key, task.selection(split)) for split in task.splits}
+    with ExitStack() as stack:
+        folders = {split: stack.enter_context(cache.building(at)) for split, at in entries.items() if not at.exists()}
+        if folders:
+            _encode(task, schema, settings, block_rows, folders)
+    pieces = {split: load_document(Location.of(entry / "piece.json")) for split, entry in entries.items()}
+    for split, entry in entries.items():
+        files = enumerate(pieces[split]["files"])
+        pieces[split]["files"] = [(f"../../{entry.relative_to(cache.root)}/{n}.parquet", rows) for n, rows in files]
+    return pieces
+
+
+def _encode(task: Task, schema: Schema, settings: DataSettings, block_rows: int, folders: dict[str, Path]) -> None:
+    files: dict[str, list[int]] = {split: [] for split in folders}
+    totals = {split: Counter(rows=0, positives=0, weight=0, positive_weight=0) for split in folders}
+    for split, numbers, rows in task.read(raw_columns(schema, settings), list(folders)):
+        encoded = _encode_rows(rows, numbers, task, schema, settings)
+        labels, weights = encoded["label"].to_numpy(), encoded["weight"].to_numpy().astype(np.float64)
+        sums: dict[str, Any] = {"weight": float(weights.sum()), "positive_weight": float(weights @ labels)}
+        totals[split].update(sums, rows=len(rows), positives=int(labels.sum()))
+        write_shuffled(encoded, folders[split] / f"{len(files[split])}.parquet", block_rows)
+        files[split].append(len(rows))
+    for split, folder in folders.items():
+        save_document(Location.of(folder / "piece.json"), {"files": files[split], **totals[split]})
+
+
+def _encode_rows(rows: pa.Table, numbers: Array, task: Task, schema: Schema, settings: DataSettings) -> pa.Table:
+    columns = {"label": read_labels(rows, settings), "weight": read_weights(rows, settings)}
+    columns |= {FIELD + name: encode_field(name, schema, rows) for name in schema.fields}
+    columns |= {SEGMENT + name: as_text(rows[name]) for name in settings.segments}
+    if settings.group:
+        columns["group"] = group_keys(rows[settings.group], numbers)
+    if (clock := task.rule.clock) and clock.form:
+        columns["day"] = (clock.read(rows) // DAY).astype(np.int32)
+    return pa.table(columns)

@@ -1,1 +1,0 @@
-"""Interaction logs: from raw rows to each user's timeline, to windows, to batches."""

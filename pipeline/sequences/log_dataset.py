@@ -1,0 +1,137 @@
+"""From a raw log to its item vocabulary and encoded windows, through the cache."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fieldcut import FieldcutError
+from fieldcut.configs.sequence_settings import LogSettings
+from fieldcut.pipeline.base.cache import Cache
+from fieldcut.pipeline.base.storage import Location, load_document, save_document
+from fieldcut.pipeline.data.fields.counting import count_values
+from fieldcut.pipeline.data.fields.vocabulary import Vocabulary
+from fieldcut.pipeline.data.sources.files import find_files
+from fieldcut.pipeline.data.sources.source import Source
+from fieldcut.pipeline.data.sources.values import as_text, blaming, plain
+from fieldcut.pipeline.data.stream.lanes import Lanes
+from fieldcut.pipeline.data.stream.pieces import EncodedSplit, write_shuffled
+from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.sequences.demo import demo_log_settings
+from fieldcut.pipeline.sequences.protocols import NAMES, periods
+from fieldcut.pipeline.sequences.timelines import SortedLog, open_log
+from fieldcut.pipeline.sequences.windows import SPLITS, windows
+
+_MANIFEST, _VOCABULARY = "log.json", "items.parquet"
+_BLOCK_ROWS, _ORDER_SAMPLE = 2048, 2**20
+
+
+@dataclass(frozen=True)
+class LogDataset:
+    """`reading` holds the settings that a raw log is read with, and `counts` what was found in this one."""
+
+    folder: Location
+    vocabulary: Vocabulary
+    key: str
+    protocol: str
+    splits: dict[str, EncodedSplit]
+    counts: dict[str, int]
+    reading: dict[str, Any]
+    item_type: str
+
+    def lanes(self, split: str, world: World) -> Lanes:
+        return Lanes(self.folder, self.splits[split], world.rank, world.size)
+
+    def summary(self) -> dict[str, Any]:
+        return self.counts | {"items": len(self.vocabulary), "rows": {k: v.rows for k, v in self.splits.items()}}
+
+
+def prepare_log(settings: LogSettings, history: int, pairwise: bool, cache: Cache, world: World) -> LogDataset:
+    """Each machine prepares its own copy, since a cache need not be shared."""
+    machine = world.machine
+    if not settings.path:
+        settings = machine.from_leader(lambda: demo_log_settings(settings, cache))
+    files = machine.from_leader(lambda: find_files(str(settings.path), settings.pattern))
+    content = ([file.identity for file in files], dataclasses.replace(settings, path=None))
+    entry = cache.entry("datasets", content, history, pairwise)
+    if not machine.from_leader(entry.exists):
+        source = open_log(files, settings, cache, machine)
+        with cache.scratch() as own_scratch:
+            scratch = machine.from_leader(lambda: own_scratch)
+            vocabulary, manifest = _build(source, settings, history, pairwise, scratch, machine)
+
+            def store() -> None:
+                with cache.building(entry) as folder:
+                    (scratch / "windows").rename(folder / "windows")
+                    vocabulary.save(Location.of(folder / _VOCABULARY))
+                    save_document(Location.of(folder / _MANIFEST), manifest)
+
+            machine.from_leader(store)
+    folder = Location.of(entry)
+    manifest = load_document(folder / _MANIFEST)
+    manifest["splits"] = {name: EncodedSplit(**split) for name, split in manifest["splits"].items()}
+    key = world.from_leader(lambda: cache.entry("datasets", content).name)
+    return LogDataset(folder, Vocabulary.load(folder / _VOCABULARY), key, settings.protocol, **manifest)
+
+
+def _build(
+    source: Source, settings: LogSettings, history: int, pairwise: bool, scratch: Path, world: World
+) -> tuple[Vocabulary, dict[str, Any]]:
+    def items() -> Iterator[tuple[int, pa.Array]]:
+        for unit in world.share(source.units):
+            for _, rows in source.read(unit, [settings.item]):
+                with blaming(settings.item, "Set data.item to a column of ids."):
+                    yield 0, as_text(rows[settings.item])
+
+    vocabulary = count_values(items(), 1, 1, 2**31 - 3, scratch, world)[0].vocabulary
+    log = SortedLog(source, settings, vocabulary, scratch, world)
+    cuts = _cuts(log, settings, world) if settings.protocol == "time" else []
+    (scratch / "windows").mkdir(exist_ok=True)
+
+    def encode(group: int) -> Counter[str]:
+        timelines = log.group(group)
+        of_periods = periods(timelines, settings.protocol, cuts)
+        found = windows(timelines, of_periods, settings, history, len(vocabulary), pairwise)
+        for split, rows in found.items():
+            write_shuffled(rows, scratch / f"windows/{split}-{group}.parquet", _BLOCK_ROWS)
+        tied = int(np.sum((np.diff(timelines.orders) == 0) & (np.diff(timelines.owners) == 0)))
+        sizes = {split: len(rows) for split, rows in found.items()}
+        return Counter(users=len(timelines.users), interactions=len(timelines.items), tied=tied, **sizes)
+
+    of_groups = world.map(encode, range(log.groups), "Encoding")
+    totals, splits = sum(of_groups, Counter[str]()), {}
+    for split in SPLITS:
+        if not totals[split]:
+            raise FieldcutError(
+                f"Under {NAMES[settings.protocol]}, the {totals['users']:,} users leave no {split} rows. "
+                "Check data.user and data.order, or use longer histories."
+            )
+        files = [(f"windows/{split}-{group}.parquet", of[split]) for group, of in enumerate(of_groups) if of[split]]
+        splits[split] = dataclasses.asdict(EncodedSplit(files, _BLOCK_ROWS, totals[split]))
+    counts = {key: totals[key] for key in ("users", "interactions", "tied")}
+    counts |= {"incomplete": source.rows - log.rows, "repeats": log.rows - totals["interactions"]}
+    reading = dataclasses.asdict(dataclasses.replace(settings, path=None))
+    return vocabulary, {
+        "splits": splits,
+        "counts": counts,
+        "reading": reading,
+        "item_type": id_type(source, settings.item),
+    }
+
+
+def id_type(source: Source, column: str) -> str:
+    """The type that ids are handed back in: the column's own if that is an integer in every file, else text."""
+    kinds = {plain(pa.nulls(0, part.types.get(column, pa.string()))).type for part in source.parts}
+    return str(kinds.pop()) if len(kinds) == 1 and all(map(pa.types.is_integer, kinds)) else "string"
+
+
+def _cuts(log: SortedLog, settings: LogSettings, world: World) -> list[float]:
+    stride = log.rows // _ORDER_SAMPLE + 1
+    orders = np.concatenate(world.map(lambda group: log.group(group).orders[::stride].copy(), range(log.groups)))
+    shares = [1 - settings.valid_share - settings.test_share, 1 - settings.test_share]
+    return np.quantile(orders, shares, method="higher").tolist()
