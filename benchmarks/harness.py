@@ -15,9 +15,9 @@ from fieldcut.pipeline.base.cache import Cache  # noqa: E402
 from fieldcut.pipeline.base.console import console  # noqa: E402
 from fieldcut.pipeline.base.storage import Location  # noqa: E402
 from fieldcut.pipeline.clicks.budgeting import plan_budget  # noqa: E402
+from fieldcut.pipeline.clicks.preparation import prepare  # noqa: E402
 from fieldcut.pipeline.clicks.search import search_fields  # noqa: E402
 from fieldcut.pipeline.clicks.trials import Trials  # noqa: E402
-from fieldcut.pipeline.data.preparation import prepare  # noqa: E402
 from fieldcut.pipeline.runtime.world import World  # noqa: E402
 from fieldcut.selection.curve import Search  # noqa: E402
 

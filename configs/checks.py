@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from fieldcut import FieldcutError
 
@@ -25,13 +25,20 @@ def require_positive(prefix: str, settings: object, *names: str) -> None:
         require(value is None or value > 0, f"{prefix}{name}", value, "above 0")
 
 
-def suggest(name: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or else the first few."""
+def closest(name: str, choices: Iterable[str]) -> str | None:
     by_lower = {choice.lower(): choice for choice in choices}
-    if close := difflib.get_close_matches(name.lower(), by_lower, n=1):
-        return f"Did you mean '{by_lower[close[0]]}'?"
-    shown = list(by_lower.values())
-    return f"There are: {', '.join(shown[:12])}{', ...' if len(shown) > 12 else '.'}"
+    return next((by_lower[close] for close in difflib.get_close_matches(name.lower(), by_lower, n=1)), None)
+
+
+def suggest(name: str, choices: Collection[str]) -> str:
+    """A sentence that offers the nearest choice, or else the first few."""
+    if close := closest(name, choices):
+        return f"Did you mean '{close}'?"
+    return f"There are: {listed(list(choices), 12)}."
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def parse_bytes(key: str, text: str, whole: int) -> float:

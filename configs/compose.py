@@ -73,7 +73,7 @@ def as_plain(settings: Any) -> dict[str, Any]:
 
 
 def from_plain(kind: type[T], plain: Mapping[str, Any]) -> T:
-    return typing.cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), plain)))
+    return typing.cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), _literal(plain))))
 
 
 def _search_path() -> list[str]:
@@ -144,7 +144,7 @@ def _set_text(config: DictConfig, key: str, value: str, hint: Any) -> None:
         options = [option.name for option in dataclasses.fields(FieldSettings)]
         if not name or option not in options:
             raise FieldcutError(f"'{key}' is not a key: write {_FIELDS}.NAME.OPTION. {suggest(option, options)}")
-        config.data.fields.merge_with({name: {option: _scalar(value)}})
+        config.data.fields.merge_with({name: {option: _list(key, value) if option == "nulls" else _scalar(value)}})
     elif key.startswith(f"{_PRICES}."):
         config.budget.prices[key.removeprefix(f"{_PRICES}.")] = value
     elif typing.get_origin(hint) is dict:
@@ -153,13 +153,20 @@ def _set_text(config: DictConfig, key: str, value: str, hint: Any) -> None:
             raise FieldcutError(f"{key}={value} must hold a YAML mapping with one entry per field.")
         # A run's fields.yaml holds its entries under this name.
         entries = entries.get("fields", entries) if "format_version" in entries else entries
-        OmegaConf.select(config, key).merge_with(entries)
+        OmegaConf.select(config, key).merge_with(_literal(entries))
     elif typing.get_origin(hint) is list:
-        # To YAML a lone * would begin an alias.
-        listed = re.sub(r"(?<=[\[, ])\*(?=[\], ])", "'*'", value)
-        OmegaConf.update(config, key, _parse_yaml(key, listed) if value.startswith("[") else value.split(","))
+        OmegaConf.update(config, key, _list(key, value))
     else:
         OmegaConf.update(config, key, _scalar(value))
+
+
+def _list(key: str, value: str) -> Any:
+    if not value.startswith("["):
+        return _literal(value.split(","))
+    # To YAML a lone * would begin an alias, and the brace of ${name} a mapping.
+    return _literal(
+        _parse_yaml(key, re.sub(r"(?<=[\[, ])(\*|[^][, '\"]*\$\{[^][,]*\}[^][, }]*)(?=[\], ])", r"'\1'", value))
+    )
 
 
 def _scalar(value: str) -> str | None:
@@ -173,7 +180,9 @@ def _literal(value: Any) -> Any:
     """Keep OmegaConf from reading ${...} in users' text as an interpolation."""
     if isinstance(value, Mapping):
         return {key: _literal(inner) for key, inner in value.items()}
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    if isinstance(value, list):
+        return [_literal(inner) for inner in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _parse_yaml(key: str, text: str) -> Any:

@@ -1,5 +1,6 @@
 """Where the rows are, how to read them, and how columns become fields."""
 
+import re
 from dataclasses import dataclass, field
 
 from fieldcut import FieldcutError
@@ -23,11 +24,15 @@ class FieldSettings:
     max_length: int | None = None
     format: str | None = None
     optional: bool = False
+    both: bool | None = None
+    nulls: list[str] | None = None
 
     def check(self, name: str) -> None:
         prefix = f"data.fields.{name}."
         require_choice(f"{prefix}kind", self.kind, KINDS)
         require_choice(f"{prefix}pooling", self.pooling, ("sum", "mean"))
+        fits = self.kind in (None, "categorical", "numeric") and not (self.table or self.buckets)
+        require(fits or not self.both, f"{prefix}both", self.both, "false, but for a number or id with its own table")
         require_positive(prefix, self, "width", "buckets", "max_length")
 
 
@@ -39,9 +44,17 @@ class TextSettings:
     delimiter: str | None = None
     encoding: str = "utf-8"
     decimal: str = "."
+    quoting: str | None = None
 
     def __post_init__(self) -> None:
         require_choice("data.text.decimal", self.decimal, (".", ","))
+        require_choice("data.text.quoting", self.quoting, ("rfc4180", "backslash", "none"))
+
+    @property
+    def separator(self) -> str:
+        """The delimiter, which may be typed as an escape such as \\t or \\x01."""
+        typed = str(self.delimiter)
+        return typed.encode().decode("unicode_escape") if re.fullmatch(r"\\(t|x\w\w|u\w{4}|[0-7]{3})", typed) else typed
 
 
 @dataclass
@@ -79,6 +92,7 @@ class DataSettings:
     sample: int | None = None
     since: str | None = None
     until: str | None = None
+    duplicates: str | None = None
 
     fields: dict[str, FieldSettings] = field(default_factory=dict)
     width: int = 16
@@ -89,6 +103,7 @@ class DataSettings:
     def __post_init__(self) -> None:
         require_choice("data.split", self.split, ("auto", "time", "random", "group"))
         require_positive("data.", self, "valid_share", "test_share", "sample", "width", "min_count", "max_vocabulary")
+        require_choice("data.duplicates", self.duplicates, ("refuse", "allow"))
         require(self.knots >= 2, "data.knots", self.knots, "at least 2")
         require(0 < self.negative_rate <= 1, "data.negative_rate", self.negative_rate, "above 0 and at most 1")
         require(self.valid_share + self.test_share < 1, "data.test_share", self.test_share, "under 1 - valid_share")

@@ -2,12 +2,52 @@
 
 import importlib.util
 import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
 __version__ = "0.1.0"
 
+T = TypeVar("T")
+R = TypeVar("R")
+_MAX_REPORTED = 20
+
 
 class FieldcutError(Exception):
-    """A problem that the user can cure. The message names the cause and the cure."""
+    """A problem that the user can cure. The message names the cause and the cure. `subject` is the column at fault."""
+
+    def __init__(self, message: str, subject: str | None = None) -> None:
+        super().__init__(message)
+        self.subject = subject or message
+
+
+class Problems(dict[str, str]):
+    """The first error about each subject, kept so that one message can report them all."""
+
+    @classmethod
+    def each(cls, function: Callable[[T], R], items: Iterable[T]) -> dict[T, R]:
+        """The result for every item, or one error that names all the items that failed."""
+        problems, results = cls(), {}
+        for item in items:
+            with problems.collecting():
+                results[item] = function(item)
+        problems.report()
+        return results
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except FieldcutError as error:
+            self.setdefault(error.subject, str(error))
+
+    def report(self) -> None:
+        if len(self) == 1:
+            raise FieldcutError(*reversed(self.popitem()))
+        if self:
+            rest = list(self)[_MAX_REPORTED:]
+            lines = [*list(self.values())[:_MAX_REPORTED], *[f"And {len(rest):,} more."] * bool(rest)]
+            raise FieldcutError(f"{len(self):,} problems:" + "".join(f"\n- {line}" for line in lines))
 
 
 def require_extra(module: str, extra: str, needed_by: str) -> None:

@@ -13,10 +13,13 @@ from fieldcut.selection.tables import Cut
 _DRAWS = 200
 
 
-def explain_fields(search: Search, costs: Costs, cut: Cut, worth_alone: Mapping[str, float]) -> list[dict[str, Any]]:
+def explain_fields(
+    search: Search, costs: Costs, cut: Cut, worth_alone: Mapping[str, float], idle: Mapping[str, str | None]
+) -> list[dict[str, Any]]:
     """One entry per field, from the last that the search would drop to the first.
 
     `worth_alone` is the log loss that each field saves with no other, or 0 if that is within noise.
+    `idle` says why a field can tell nothing, if its values alone show that.
     `keep_chance` is how often the field stays when every worth is redrawn within its standard error.
     """
     full, kept = Ledger(costs), set(cut.fields)
@@ -32,7 +35,7 @@ def explain_fields(search: Search, costs: Costs, cut: Cut, worth_alone: Mapping[
             {
                 "name": name,
                 "kept": name in kept,
-                "reason": "kept" if name in kept else _reason(step, worth_alone.get(name, 0), kept),
+                "reason": "kept" if name in kept else idle.get(name) or _reason(step, worth_alone.get(name, 0), kept),
             }
             | {"worth": step.worth, "error": step.error, "keep_chance": chance}
             for name in step.move.fields

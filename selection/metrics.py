@@ -76,8 +76,11 @@ def click_ratio_error(labels: Array, scores: Array, weights: Array) -> Estimate:
     return calibration_error(labels, scores, weights, bins=1)
 
 
-def group_auc(labels: Array, scores: Array, weights: Array, groups: Array) -> float | None:
-    """The mean AUC of the groups that hold both classes, each weighted by its rows."""
+def group_auc(labels: Array, scores: Array, weights: Array, groups: Array) -> Estimate:
+    """The mean AUC of the groups that hold both classes, each weighted by its rows; NaN if there is none.
+
+    A group's influence stands on one of its rows.
+    """
     order = np.lexsort((scores, groups))
     labels, scores, weights, groups = labels[order], scores[order], weights[order], groups[order]
     new_group = np.r_[True, groups[1:] != groups[:-1]]
@@ -87,11 +90,16 @@ def group_auc(labels: Array, scores: Array, weights: Array, groups: Array) -> fl
     positives, negatives = np.bincount(group_of_tie, positive_at), np.bincount(group_of_tie, negative_at)
     negatives_below = np.cumsum(negative_at) - negative_at / 2 - (np.cumsum(negatives) - negatives)[group_of_tie]
     pairs = positives * negatives
-    mixed = pairs > 0
+    mixed, influence = pairs > 0, np.zeros(len(labels))
     if not mixed.any():
-        return None
-    wins = np.bincount(group_of_tie, positive_at * negatives_below)
-    return float(np.average(wins[mixed] / pairs[mixed], weights=(positives + negatives)[mixed]))
+        return Estimate(np.nan, influence)
+    aucs, sizes = (
+        np.bincount(group_of_tie, positive_at * negatives_below)[mixed] / pairs[mixed],
+        (positives + negatives)[mixed],
+    )
+    value = float(np.average(aucs, weights=sizes))
+    influence[order[new_group][mixed]] = (aucs - value) * sizes / sizes.sum()
+    return Estimate(value, influence)
 
 
 def summarise(labels: Array, scores: Array, weights: Array, groups: Array | None = None) -> dict[str, float | None]:
@@ -105,4 +113,7 @@ def summarise(labels: Array, scores: Array, weights: Array, groups: Array | None
         "click_ratio": float(np.average(scores, weights=weights)) / rate if defined else None,
         "calibration_error": calibration_error(labels, scores, weights).value if defined else None,
     }
-    return summary if groups is None else summary | {"group_auc": group_auc(labels, scores, weights, groups)}
+    if groups is not None:
+        within = group_auc(labels, scores, weights, groups).value
+        summary["group_auc"] = None if np.isnan(within) else within
+    return summary

@@ -1,33 +1,53 @@
 """Judge a cut from the test scores of the full and the pruned model, over several seeds."""
 
+import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 from fieldcut.selection import metrics
+from fieldcut.selection.difference import TAIL, Difference
 from fieldcut.selection.metrics import Array, Estimate
 
 Metric = Callable[[Array, Array, Array], Estimate]
 # Each deciding metric, with the sign that makes a positive change good.
 METRICS: dict[str, tuple[Metric, int]] = {"auc": (metrics.auc, 1), "ne": (metrics.normalised_entropy, -1)}
-_TAIL = 0.025
 _MIN_SEGMENT_ROWS = 50
-_MAX_SEEDS = 1000
+_CHANCE_ERRORS = 2.5
+# The numbers of seeds, and the multiples of the test rows, that an open verdict may ask for.
+_SEEDS, _GROWTHS = (1, 3, 4, 5, 6, 8, 10, 15, 20, 30, 50, 100, 300, 1000), [1.25**power for power in range(56)]
 
 
 @dataclass(frozen=True)
 class Scored:
-    """Test rows, and one array of click probabilities per seed for each model, all in the same row order."""
+    """Test rows, and one array of click probabilities per seed for each model, all in the same row order.
+
+    `whole_groups` is false if the rows were drawn one by one, so that a group of any size is sure to be among them.
+    """
 
     labels: Array
     weights: Array
     full: Sequence[Array]
     pruned: Sequence[Array]
     groups: Array | None = None
+    whole_groups: bool = True
+
+    def by_draw(self, values: Array) -> Array:
+        """One value per row, added up within each group if there are groups."""
+        return values if self.groups is None else np.bincount(self._group_numbers, values)
+
+    @functools.cached_property
+    def _group_numbers(self) -> Array:
+        return np.unique(np.asarray(self.groups), return_inverse=True)[1]
+
+    @property
+    def draws_groups(self) -> bool:
+        return self.groups is not None and self.whole_groups
 
     def take(self, rows: Array) -> "Scored":
         return Scored(
@@ -36,6 +56,7 @@ class Scored:
             [scores[rows] for scores in self.full],
             [scores[rows] for scores in self.pruned],
             None if self.groups is None else self.groups[rows],
+            self.whole_groups,
         )
 
 
@@ -46,31 +67,6 @@ class Tolerance:
     loss: float = 0.001
     metric: str = "auc"
     calibration: float = 0.01
-
-
-@dataclass(frozen=True)
-class Difference:
-    """Pruned minus full, as the mean over seeds, with its two sources of noise."""
-
-    delta: float
-    sample_error: float
-    independent_rows: int
-    seed_deviation: float
-    seeds: int
-
-    def sample_margin(self, tail: float = _TAIL) -> float:
-        return float(stdtrit(max(self.independent_rows - 1, 1), 1 - tail)) * self.sample_error
-
-    def seed_margin(self, seeds: int) -> float:
-        return float(stdtrit(seeds - 1, 1 - _TAIL)) * self.seed_deviation / math.sqrt(seeds) if seeds > 1 else 0.0
-
-    def interval(self, tail: float = _TAIL) -> tuple[float, float]:
-        # Each source keeps its own t quantile (Banerjee), which holds its level even with two or three seeds.
-        margin = math.hypot(self.sample_margin(tail), self.seed_margin(self.seeds))
-        return self.delta - margin, self.delta + margin
-
-    def plain(self, tail: float = _TAIL) -> dict[str, Any]:
-        return {"delta": self.delta, "interval": list(self.interval(tail))}
 
 
 @dataclass(frozen=True)
@@ -94,20 +90,15 @@ class Verdict:
     days: list[dict[str, Any]] = field(default_factory=list)
 
 
-def compare(scored: Scored, metric: Metric) -> Difference:
-    """A paired comparison. Rows of one group count as one draw."""
+def compare(scored: Scored, metric: Metric, unseen: float = 0.0) -> Difference:
+    """A paired comparison. Rows of one group count as one draw. `unseen` is that of the `Difference`."""
     deltas = []
     influence: Array = np.zeros(len(scored.labels))
     for full, pruned in zip(scored.full, scored.pruned, strict=True):
         before, after = (metric(scored.labels, scores, scored.weights) for scores in (full, pruned))
         deltas.append(after.value - before.value)
         influence += (after.influence - before.influence) / len(scored.full)
-    if scored.groups is not None:
-        influence = np.bincount(np.unique(scored.groups, return_inverse=True)[1], influence)
-    draws = len(influence)
-    error = math.sqrt(influence @ influence * draws / max(draws - 1, 1))
-    deviation = float(np.std(deltas, ddof=1)) if len(deltas) > 1 else 0.0
-    return Difference(float(np.mean(deltas)), error, draws, deviation, len(deltas))
+    return Difference.of(deltas, scored.by_draw(influence), unseen)
 
 
 def judge(
@@ -117,23 +108,12 @@ def judge(
     header = (tolerance.metric, tolerance.loss, len(scored.full), len(scored.labels))
     if not metrics.has_both_classes(scored.labels, scored.weights):
         return Verdict("inconclusive", *header, blockers=["the test rows hold one class, so AUC is undefined"])
-    measures = {name: metric for name, (metric, _) in METRICS.items()} | {
-        "logloss": metrics.logloss,
-        "click_ratio_error": metrics.click_ratio_error,
-        "calibration_error": metrics.calibration_error,
-    }
-    changes = {name: compare(scored, metric) for name, metric in measures.items()}
+    changes = _changes(scored)
     deciding = changes[tolerance.metric]
     low, high = _as_gain(deciding.interval(), tolerance)
     by_segment = _slices(scored, segments or {}, tolerance)
-
     blockers = [f"it harms {part['column']}={part['value']}" for part in by_segment if part["harmed"]]
-    if any(changes[name].interval()[0] > tolerance.calibration for name in ("click_ratio_error", "calibration_error")):
-        blockers.append("it harms calibration")
-    if deciding.seeds < 2:
-        blockers.append("one seed cannot show how much retraining varies")
-    if deciding.independent_rows < 2:
-        blockers.append("all test rows belong to one group")
+    blockers += _blockers(scored, changes, tolerance)
     outcome = "inconclusive"
     if high < -tolerance.loss:
         outcome = "worse"
@@ -146,10 +126,67 @@ def judge(
         interval=list(changes["auc"].interval()),
         changes={name: change.plain() for name, change in changes.items()},
         blockers=blockers,
-        needs=_needs(deciding, tolerance, len(scored.labels), straddles=low <= -tolerance.loss <= high),
+        needs=_needs(deciding, tolerance, len(scored.labels)),
         segments=by_segment,
         days=_slices(scored, {} if days is None else {"day": days}, tolerance),
     )
+
+
+def beats_chance(scored: Scored, scores: Array) -> bool:
+    """Whether the AUC lies above one half by more than scores that know nothing of the labels reach."""
+    error = math.sqrt(sum(_unseen_shares(dataclasses.replace(scored, groups=None))) / 12)
+    return metrics.auc(scored.labels, scores, scored.weights).value - 0.5 > _CHANCE_ERRORS * error
+
+
+def _unseen_shares(scored: Scored) -> list[float]:
+    """The share of the clicks' weight, and of the other rows', that one more draw could hold.
+
+    That is as much as the draw of a typical one of them holds. A group may also click on every row of a mean group.
+    """
+    by_draw = scored.by_draw if scored.draws_groups else np.asarray
+    clicks, others = (by_draw(scored.weights * labels) for labels in (scored.labels, 1 - scored.labels))
+    turned = others.mean() / clicks.sum() if scored.draws_groups else 0
+    return [float(clicks @ clicks / clicks.sum() ** 2 + turned), float(others @ others / others.sum() ** 2)]
+
+
+def _changes(scored: Scored) -> dict[str, Difference]:
+    """At worst, an unseen draw falls from the top of the ranking to the bottom, or gets the least likely score."""
+    shares, rate = _unseen_shares(scored), float(np.average(scored.labels, weights=scored.weights))
+    seeds = [*scored.full, *scored.pruned]
+    least = np.clip([min(scores.min() for scores in seeds), 1 - max(scores.max() for scores in seeds)], 1e-12, 0.5)
+    worst_loss = float(np.max(-np.log(least) * shares * [rate, 1 - rate]))
+    changes = {
+        "auc": compare(scored, metrics.auc, max(shares)),
+        "ne": compare(scored, metrics.normalised_entropy, worst_loss / metrics.entropy(rate)),
+        "logloss": compare(scored, metrics.logloss, worst_loss),
+        "click_ratio_error": compare(scored, metrics.click_ratio_error),
+        "calibration_error": compare(scored, metrics.calibration_error),
+    }
+    if scored.groups is not None:
+        within = compare(scored, functools.partial(metrics.group_auc, groups=scored.groups))
+        changes |= {} if math.isnan(within.delta) else {"group_auc": within}
+    return changes
+
+
+def _blockers(scored: Scored, changes: Mapping[str, Difference], tolerance: Tolerance) -> Iterator[str]:
+    deciding, within = changes[tolerance.metric], changes.get("group_auc")
+    if within and within.interval()[1] < 0 and within.delta < -tolerance.loss:
+        yield f"it harms the ranking within groups, whose AUC changes by {within.delta:+.4f}"
+    if any(changes[name].interval()[0] > tolerance.calibration for name in ("click_ratio_error", "calibration_error")):
+        yield "it harms calibration"
+    if not all(beats_chance(scored, scores) for scores in scored.full):
+        yield "the full model ranks these rows no better than chance"
+    if any(np.array_equal(full, pruned) for full in scored.full for pruned in scored.pruned):
+        yield "both sides have the same scores, so nothing was compared"
+    if deciding.seeds < 2:
+        yield "one seed cannot show how much retraining varies"
+    if deciding.independent_rows < 2:
+        yield "all test rows belong to one group"
+    if deciding.least_margin > tolerance.loss and _as_gain(deciding.interval(), tolerance)[0] <= -tolerance.loss:
+        count, draw = (
+            (deciding.independent_rows, "group") if scored.draws_groups else (int(scored.labels.sum()), "click")
+        )
+        yield f"{count:,} test {draw}{'s' * (count != 1)} may miss a rare kind that loses more than the tolerance"
 
 
 def _as_gain(interval: tuple[float, float], tolerance: Tolerance) -> list[float]:
@@ -167,7 +204,7 @@ def _slices(scored: Scored, columns: Mapping[str, Array], tolerance: Tolerance) 
             if len(rows) >= _MIN_SEGMENT_ROWS and metrics.has_both_classes(scored.labels[rows], scored.weights[rows]):
                 parts.append((column, str(value), rows))
     # With many segments, some would look harmed by chance alone.
-    tail = _TAIL / max(len(parts), 1)
+    tail = TAIL / max(len(parts), 1)
     results = []
     for column, value, rows in parts:
         part = scored.take(rows)
@@ -183,22 +220,22 @@ def _slices(scored: Scored, columns: Mapping[str, Array], tolerance: Tolerance) 
     return results
 
 
-def _needs(difference: Difference, tolerance: Tolerance, rows: int, straddles: bool) -> dict[str, int]:
+def _needs(difference: Difference, tolerance: Tolerance, rows: int) -> dict[str, int]:
     """Test rows and seeds that together would move the interval off the boundary, if the delta stays as it is."""
-    room = abs(METRICS[tolerance.metric][1] * difference.delta + tolerance.loss)
+
+    def settled(growth: float, seeds: int) -> bool:
+        low, high = _as_gain(difference.with_more(growth, seeds).interval(), tolerance)
+        return not low <= -tolerance.loss <= high
+
     needs = {"seeds": 3} if difference.seeds < 2 else {}
-    if not straddles or room == 0:
-        return needs
-    sample = difference.sample_margin()
-    # Seeds take what the sample leaves of the room, or half of it when both must grow.
-    seed_room = math.sqrt(max(room**2 - sample**2, room**2 / 2))
-    counts = range(difference.seeds, _MAX_SEEDS)
-    seeds = next((count for count in counts if difference.seed_margin(count) < seed_room), None)
-    if seeds is None:
-        return needs
+    # The cheapest first: work grows with the seeds, and more slowly with the test rows.
+    choices = sorted(
+        itertools.product(_GROWTHS, {max(count, difference.seeds) for count in _SEEDS}),
+        key=lambda pair: math.sqrt(pair[0]) * pair[1],
+    )
+    growth, seeds = next((pair for pair in choices if settled(*pair)), (1, difference.seeds))
     if seeds > difference.seeds:
         needs["seeds"] = seeds
-    growth = sample**2 / (room**2 - difference.seed_margin(seeds) ** 2)
     if growth > 1:
         needs["test_rows"] = int(float(f"{rows * growth * 1.05:.2g}"))
     return needs

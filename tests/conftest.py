@@ -9,9 +9,9 @@ import torch
 
 from fieldcut.configs.compose import compose_job
 from fieldcut.pipeline.base.cache import Cache
+from fieldcut.pipeline.clicks.demo import demo_rows
+from fieldcut.pipeline.clicks.preparation import prepare
 from fieldcut.pipeline.commands.cli import job_for
-from fieldcut.pipeline.data.demo import demo_rows
-from fieldcut.pipeline.data.preparation import prepare
 from fieldcut.pipeline.runtime.worker import quiet_libraries
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.demo import demo_log

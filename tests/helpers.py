@@ -104,3 +104,11 @@ def weights_of(model):
 def model_id(run_folder):
     """Equal only for models whose files are equal byte for byte."""
     return json.loads((run_folder / "model/model.json").read_text())["id"]
+
+
+def total_rows(dataset):
+    return sum(split.rows for split in dataset.splits.values())
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -11,12 +11,12 @@ from fieldcut.configs.jobs import JOBS
 from fieldcut.configs.model_settings import MODEL_SETTINGS
 from fieldcut.configs.selection_settings import SELECTION_SETTINGS
 from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
+from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.commands.cli import job_for
-from fieldcut.pipeline.data.demo import demo_rows
 from fieldcut.pipeline.sequences.demo import demo_log
 from tests.helpers import ROOT, write
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def keys_of(settings, prefix=""):

@@ -1,6 +1,6 @@
 # Avazu's click-through logs: train.csv or train.gz.
 defaults: [any]
-pattern: "train*"
+pattern: "train*|*"
 label: click
 fields:
   id: {kind: ignore, optional: true}

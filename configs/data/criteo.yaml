@@ -1,6 +1,6 @@
 # Criteo's display advertising logs: train.txt, test.txt or the day_* files.
 defaults: [any]
-pattern: "train*"
+pattern: "train*|*"
 label: label
 text:
   columns: [label, I1, I2, I3, I4, I5, I6, I7, I8, I9, I10, I11, I12, I13,

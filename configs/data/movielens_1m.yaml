@@ -1,6 +1,6 @@
 # MovieLens 1M: the folder that holds ratings.dat, users.dat and movies.dat.
 defaults: [any]
-pattern: ratings.dat
+pattern: "ratings.dat|*"
 label: Rating
 threshold: 3
 text: {columns: [UserID, MovieID, Rating, Timestamp], delimiter: "::"}

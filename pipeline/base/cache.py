@@ -10,8 +10,9 @@ from pathlib import Path
 from fieldcut.pipeline.base.storage import Location, digest
 
 # Raise this when the same input and settings would be encoded differently.
-_ENCODING_VERSION = 1
-_SHELVES = ("demo", "text", "pieces", "datasets", "scratch")
+_ENCODING_VERSION = 2
+_SHELVES = ("demo", "text", "pieces", "datasets", "verdicts", "scratch")
+SHELF_NAMES = tuple(f"fieldcut-{shelf}" for shelf in _SHELVES)
 
 
 class Cache:

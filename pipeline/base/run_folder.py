@@ -13,18 +13,21 @@ from typing import Any
 from fieldcut import FieldcutError, __version__, redact
 from fieldcut.configs.compose import as_plain
 from fieldcut.configs.jobs import JOB_VARIABLE, Job
-from fieldcut.pipeline.base.locks import LOCK, locked
+from fieldcut.pipeline.base.locks import locked
+from fieldcut.pipeline.base.ownership import CONFIG, discard, require_empty
 from fieldcut.pipeline.base.ranks import Ranks
-from fieldcut.pipeline.base.storage import Location, is_partial, load_document, save_document
+from fieldcut.pipeline.base.storage import PARTIAL, Location, load_document, save_document
 
-CONFIG, RESULT = "config.yaml", "result.json"
+RESULT = "result.json"
+# A data key that begins so stands for the rows themselves. In format version 1 it stood for the files' times.
+CONTENT_KEY = "rows-"
 
 
 class RunFolder:
     """Nothing is written before `claimed`, so a job that fails its checks can be mended and run to the same place."""
 
     def __init__(self, command: str, job: Job, out: str | None, world: Ranks) -> None:
-        self._world, self._free_keys = world, (*job.free_keys, "data_key")
+        self._world, self._free_keys = world, (*job.free_keys, "data_key", "data.pattern")
         self.location = world.from_leader(lambda: Location.of(out) if out else _fresh_name(command))
         self._config = {"command": command} | json.loads(redact(json.dumps(as_plain(job))))
         world.from_leader(self._check)
@@ -45,6 +48,9 @@ class RunFolder:
     def save(self, name: str, content: dict[str, Any]) -> None:
         self._world.from_leader(lambda: save_document(self / name, content))
 
+    def has(self, name: str) -> bool:
+        return self._world.from_leader((self / name).exists)
+
     def load(self, name: str) -> dict[str, Any] | None:
         return self._world.from_leader(lambda: load_document(self / name) if (self / name).exists() else None)
 
@@ -55,15 +61,11 @@ class RunFolder:
     def _claim(self) -> None:
         self._check()
         save_document(self / CONFIG, self._config)
-        for info in self.location.files():
-            if is_partial(info.base_name):
-                self.location.at(info.path).delete()
+        discard(self.location, f"(.*/)?{PARTIAL}")
 
     def _check(self) -> None:
         if not (self / CONFIG).exists():
-            if self.location.info().is_file or any(map(_is_content, self.location.files())):
-                raise FieldcutError(f"out={self.location} holds other files. Choose a new or empty folder.")
-            return
+            return require_empty(self.location, "out")
         stored, wanted = _flat(load_document(self / CONFIG)), _flat(self._config)
         keys = [key for key in dict.fromkeys([*wanted, *stored]) if not self._is_free(key)]
         if changed := [key for key in keys if stored.get(key) != wanted.get(key)]:
@@ -82,11 +84,7 @@ class RunFolder:
 def copy_folder(source: Location, target: Location, last: str) -> None:
     """The file named `last`, which marks the folder as whole, is copied last."""
     for info in sorted(source.files(), key=lambda info: info.base_name == last):
-        source.at(info.path).copy_to(target / info.path.removeprefix(f"{source.path}/"))
-
-
-def _is_content(info: Any) -> bool:
-    return info.base_name != LOCK and not is_partial(info.base_name)
+        source.at(info.path).copy_to(target / source.name_of(info))
 
 
 def _fresh_name(command: str) -> Location:
@@ -101,5 +99,7 @@ def _fresh_name(command: str) -> Location:
 def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in config.items():
+        if isinstance(value, list) and any(isinstance(inner, dict) for inner in value):
+            value = dict(enumerate(value))
         flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

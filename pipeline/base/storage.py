@@ -19,6 +19,14 @@ from pyarrow import fs
 from fieldcut import FieldcutError, redact
 
 FORMAT_VERSION = 1
+# The name of a file that a killed `writing` left.
+PARTIAL = r"\.[^/]*\.[0-9a-f]{32}\.partial"
+# An object store moves a file by one copy request, and S3 refuses those above 5 GiB. Larger files are sent in parts.
+_MAX_COPY_BYTES = 5 * 2**30
+
+
+class UnknownFormat(FieldcutError):
+    """A document of a later release."""
 
 
 @dataclass(frozen=True)
@@ -70,12 +78,49 @@ class Location:
         found = self.filesystem.get_file_info(fs.FileSelector(self.path, recursive=True, allow_not_found=True))
         return [info for info in found if info.is_file]
 
+    def resolved(self) -> str:
+        """The same for every path to one file."""
+        return str(self) if self.scheme else str(Path(self.path).resolve())
+
+    def name_of(self, info: fs.FileInfo) -> str:
+        """The path from this folder to a file below it."""
+        return info.path.removeprefix(self.path).lstrip("/")
+
+    def broken_links(self) -> list[str]:
+        """The names of the links below this folder that lead nowhere. `files` leaves them out."""
+        paths = () if self.scheme else Path(self.path).rglob("*")
+        return [str(path.relative_to(self.path)) for path in paths if not path.exists()]
+
     def delete(self) -> None:
         """A file, or a folder with all that it holds. It need not exist."""
         if self.is_folder():
             self.filesystem.delete_dir(self.path)
         elif self.exists():
             self.filesystem.delete_file(self.path)
+
+    def delete_if_empty(self) -> None:
+        """A folder with no file at any depth."""
+        if self.is_folder() and not self.files():
+            self.filesystem.delete_dir(self.path)
+
+    def create(self) -> None:
+        """As a folder. An object store needs none."""
+        if not self.scheme:
+            self.filesystem.create_dir(self.path)
+
+    def move_to(self, target: "Location") -> None:
+        """A file, within one disk or store."""
+        target.parent.create()
+        if not self.scheme or self.info().size <= _MAX_COPY_BYTES:
+            return self.filesystem.move(self.path, target.path)
+        with self.open() as source, self.filesystem.open_output_stream(target.path, compression=None) as stream:
+            try:
+                shutil.copyfileobj(source, stream, 2**24)
+            except BaseException:
+                stream.close()  # Arrow cannot abort an upload, so this publishes the part that was sent.
+                target.delete()
+                raise
+        self.delete()
 
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)
@@ -88,12 +133,11 @@ class Location:
     def writing(self) -> Iterator[pa.NativeFile]:
         """A stream whose file appears whole or not at all."""
         partial = self.parent / f".{self.name}.{uuid.uuid4().hex}.partial"
-        if not self.scheme:
-            self.filesystem.create_dir(self.parent.path)
+        self.parent.create()
         try:
             with self.filesystem.open_output_stream(partial.path, compression=None) as stream:
                 yield stream
-            self.filesystem.move(partial.path, self.path)
+            partial.move_to(self)
         finally:
             partial.delete()
 
@@ -106,9 +150,9 @@ class Location:
             shutil.copyfileobj(source, stream, 2**22)
 
 
-def is_partial(name: str) -> bool:
-    """Whether a killed `writing` left this file."""
-    return re.fullmatch(r"\..*\.[0-9a-f]{32}\.partial", name) is not None
+def file_name(name: str) -> str:
+    """Any name of a user's as the name of one file."""
+    return re.sub(r"[^\w-]", lambda found: f"%{ord(found[0]):02X}", name)
 
 
 def digest(*parts: Any) -> str:
@@ -135,5 +179,5 @@ def load_document(location: Location) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise FieldcutError(f"{location} must hold keys and values at its top level.")
     if content.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise FieldcutError(f"{location} has a format that this release does not know. Upgrade fieldcut.")
+        raise UnknownFormat(f"{location} has a format that this release does not know. Upgrade fieldcut.")
     return content

@@ -7,10 +7,9 @@ from fieldcut import FieldcutError
 from fieldcut.configs.checks import parse_bytes, suggest
 from fieldcut.configs.jobs import BudgetSettings
 from fieldcut.configs.model_settings import ModelSettings
+from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.network import schema_for
-from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.fields.schema import Schema
-from fieldcut.pipeline.data.fields.vocabulary import UNSEEN_ID
 from fieldcut.selection.budget import Budget
 from fieldcut.selection.costs import Costs, Ledger, Move
 from fieldcut.selection.tables import Cut, embedding_bytes
@@ -34,21 +33,15 @@ def plan_budget(dataset: Dataset, settings: BudgetSettings, model: ModelSettings
     if memory and settings.shrink:
         uses = Counter(name for table in schema.tables for name in table.feature_names)
         narrowable = {table.name for table in schema.tables if all(uses[name] == 1 for name in table.feature_names)}
-        budget = dataclasses.replace(
-            budget, shrinkable=dict.fromkeys(schema.vocabularies, UNSEEN_ID), narrowable=narrowable
-        )
+        shrinkable = {table.name: table.unseen_id for table in schema.tables if table.ids == "vocabulary"}
+        budget = dataclasses.replace(budget, shrinkable=shrinkable, narrowable=narrowable)
     budget.check(costs)
     return schema, costs, budget
 
 
 def without_idle_fields(cut: Cut, dataset: Dataset, costs: Costs, budget: Budget) -> Cut:
     """A row id or a constant takes next to no bytes, so a memory budget alone would keep it."""
-    idle = [
-        name
-        for name, *others in budget.droppable(costs.fields)
-        if not others and (profile := dataset.profile[name]).kind == "categorical"
-        if "constant" in profile.flags or ("row id" in profile.flags and not profile.null_share)
-    ]
+    idle = [name for name, *others in budget.droppable(costs.fields) if not others and dataset.profile[name].idle]
     ledger = Ledger(costs, cut)
     ledger.apply(Move(tuple(idle)))
     return ledger.cut if ledger.open else cut
@@ -68,11 +61,12 @@ def _check_names(schema: Schema, settings: BudgetSettings) -> None:
 
 
 def _refuse_leaks(dataset: Dataset, names: list[str]) -> None:
-    if leaks := [name for name in names if dataset.profile[name].leaks]:
+    if leaks := [name for name in names if dataset.profile[name].leak]:
         listed = ",".join(leaks)
         raise FieldcutError(
-            f"'{leaks[0]}' alone predicts the label with AUC {dataset.profile[leaks[0]].auc_alone:.3f}, so it looks "
-            f"like a leak. Add budget.ban=[{listed}], or budget.allow=[{listed}] if it is known at serving time."
+            "; ".join(f"'{name}' {dataset.profile[name].leak}" for name in leaks[:5]) + ". "
+            f"That looks like a leak. Add budget.ban=[{listed}], or budget.allow=[{listed}] "
+            "if it is known at serving time."
         )
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
+from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.network import ClickNetwork
-from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.fields.times import day_names
 from fieldcut.pipeline.data.sources.values import Array, segment_names

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from fieldcut.configs.jobs import ClickJob
+from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.network import ClickNetwork
-from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.stream.batches import Batch, Loader
 from fieldcut.pipeline.runtime.sharding import TableTraining

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from fieldcut.pipeline.data.dataset import Dataset
+from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.training.trial_store import Trial
 from fieldcut.selection.sizes import padded_width

@@ -13,11 +13,11 @@ from fieldcut.configs.jobs import ClickJob
 from fieldcut.configs.model_settings import ModelSettings
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.storage import Location, digest
+from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.holdout import Holdout
 from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.network import ClickNetwork
 from fieldcut.pipeline.clicks.warm_start import warm_start
-from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.fitting import Validation
@@ -57,7 +57,21 @@ class Trials:
     def get(self, schema: Schema, seed: int, title: str, with_model: bool = False) -> Trial:
         key = digest(self.dataset.key, schema.fingerprint, self._job.model, self._job.train, seed)
         title = f"{title}, seed {seed}"
-        return self.store.get(key, with_model, lambda place: self._train(schema, seed, title, with_model, place))
+        return self.store.get(
+            key, with_model, lambda place: self._train(schema, seed, title, with_model, place), self._fits
+        )
+
+    def _fits(self, trial: Trial) -> bool:
+        """Whether stored scores are those of these rows in this order. Another release may have read them otherwise."""
+        if not self._keep_scores:
+            return True
+        return all(
+            len(scores := trial.scores[split]) == len(rows)
+            and np.isclose(
+                metrics.logloss(rows.labels, scores, rows.weights).value, trial.record[split]["logloss"], 1e-9
+            )
+            for split, rows in (("valid", self.valid), ("test", self.test))
+        )
 
     def _validate(self, network: ClickNetwork) -> Validation:
         valid, scores = self.valid, self.valid.score(network)

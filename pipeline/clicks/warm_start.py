@@ -9,7 +9,7 @@ from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.network import schema_for
 from fieldcut.pipeline.data.fields.schema import Schema, Table
-from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, UNSEEN_ID
+from fieldcut.pipeline.data.fields.vocabulary import UNSEEN_ID
 from fieldcut.pipeline.data.sources.values import Array, plain
 from fieldcut.pipeline.runtime.planning import buildable
 from fieldcut.pipeline.training.model_store import StoredModel
@@ -33,7 +33,7 @@ def warm_start(learner: ClickLearner, stored: StoredModel) -> None:
     for shard, accumulator in zip(network.tables.shards, learner.accumulators(), strict=True):
         rows = torch.as_tensor(_old_rows(leaders[shard.table], old, new))[shard.first_row :][: len(shard.weights)]
         for block, state in zip(stored.blocks(shard.table), stored.accumulators(shard.table), strict=True):
-            _copy_rows(block, state / learner.batch_size**2, rows, shard, accumulator)
+            _copy_rows(block, state / learner.batch_size**2, rows, shard, accumulator, leaders[shard.table].unseen_id)
     before, after = buildable(old.configs()[: len(old.tables)]), network.tables.configs[: len(new.tables)]
     fresh = carry_dense(stored.dense(), network.model, kept_columns(before, after), sum(key_widths(before)))
     say(f"Started from model {stored.manifest['id']}" + f", but for {', '.join(fresh)}" * bool(fresh))
@@ -46,11 +46,14 @@ def _old_rows(table: Table, old: Schema, new: Schema) -> Array | None:
         return None
     if table.ids == "vocabulary":
         values = plain(new.vocabularies[table.name].entries["value"].cast("large_string"))
-        return np.r_[np.arange(FIRST_ID), old.vocabularies[table.name].ids(values)]
+        ids = np.maximum(old.vocabularies[table.name].ids(values), UNSEEN_ID) + table.knots
+        return np.r_[np.arange(table.unseen_id + 1), ids]
     return np.arange(table.num_embeddings) if earlier.num_embeddings == table.num_embeddings else None
 
 
-def _copy_rows(block: Shard, state: torch.Tensor, rows: torch.Tensor, shard: Shard, accumulator: torch.Tensor) -> None:
+def _copy_rows(
+    block: Shard, state: torch.Tensor, rows: torch.Tensor, shard: Shard, accumulator: torch.Tensor, unseen: int
+) -> None:
     first = max(block.first_column, shard.first_column)
     width = min(block.first_column + block.weights.shape[1], shard.first_column + shard.weights.shape[1]) - first
     targets = ((rows >= block.first_row) & (rows < block.first_row + len(block.weights))).nonzero()[:, 0]
@@ -59,5 +62,5 @@ def _copy_rows(block: Shard, state: torch.Tensor, rows: torch.Tensor, shard: Sha
         values = block.weights.narrow(1, first - block.first_column, width)[sources]
         shard.weights.narrow(1, first - shard.first_column, width)[targets.to(place)] = values.to(place)
         # The unseen row is well trained. A new value must be free to move away from it.
-        is_new = (rows[targets] == UNSEEN_ID) & (targets + shard.first_row != UNSEEN_ID)
+        is_new = (rows[targets] == unseen) & (targets + shard.first_row != unseen)
         accumulator[targets.to(accumulator.device)] = state[sources].masked_fill(is_new, 0).to(accumulator.device)

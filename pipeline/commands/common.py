@@ -10,10 +10,11 @@ from fieldcut.configs.jobs import Job, PrepareJob
 from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.run_folder import RunFolder
 from fieldcut.pipeline.base.storage import digest
-from fieldcut.pipeline.data.dataset import Dataset
+from fieldcut.pipeline.clicks.dataset import Dataset
+from fieldcut.pipeline.clicks.preparation import prepare
+from fieldcut.pipeline.commands.migration import earlier_click_run
 from fieldcut.pipeline.data.fields.schema import Schema
-from fieldcut.pipeline.data.preparation import prepare
-from fieldcut.pipeline.data.sources.files import InputFile
+from fieldcut.pipeline.data.sources.files import InputFile, find_files
 from fieldcut.pipeline.data.sources.source import Source
 from fieldcut.pipeline.report.terminal import show_data
 from fieldcut.pipeline.runtime.world import World
@@ -24,23 +25,30 @@ if TYPE_CHECKING:
 
 def load_data(job: PrepareJob, world: World, grow: Schema | None = None) -> Dataset:
     """Each machine prepares its own copy, since a cache need not be shared."""
-    dataset = prepare(job.data, job.tables, Cache(job.cache), world.machine, grow)
+    earlier = earlier_click_run(job, grow)
+    dataset = prepare(job.data, job.tables, Cache(job.cache), world.machine, grow, earlier.fields if earlier else None)
     if len(set(world.gather(digest(dataset.schema.fingerprint, dataset.summary())))) > 1:
         raise FieldcutError("The machines read different data. Give them the same files, on shared storage.")
-    dataset = dataclasses.replace(dataset, key=world.gather(dataset.key)[0])
+    dataset = dataclasses.replace(dataset, key=world.gather(earlier.key if earlier else dataset.key)[0])
     show_data(dataset, generated=not job.data.locations())
     return dataset
+
+
+def input_files(given: str, stored: "StoredModel") -> list[InputFile]:
+    """The training's pattern applies if any file matches it."""
+    pattern = stored.manifest["reading"]["pattern"]
+    return find_files(given, pattern and f"{pattern}|*")
 
 
 def open_rows(files: list[InputFile], stored: "StoredModel", job: Job, world: World) -> Source:
     """Raw rows, read as the model's training rows were."""
     settings = from_plain(DataSettings, stored.manifest["reading"])
-    source = Source(files, settings, Cache(job.cache), world.machine, scoring=True)
+    source = Source(files, settings, Cache(job.cache), world.machine, stored.schema.columns)
     source.require(stored.schema.columns, "the model needs it")
     return source
 
 
 def save_inferred(dataset: Dataset, folder: RunFolder) -> None:
     """`fields.yaml` can be edited and passed back as `data.fields=`."""
-    if dataset.inferred:
+    if dataset.inferred and not folder.has("fields.yaml"):
         folder.save("fields.yaml", {"fields": dataset.inferred})

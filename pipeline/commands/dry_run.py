@@ -2,9 +2,6 @@
 
 import time
 
-import torch
-from torchrec.modules.embedding_modules import EmbeddingBagCollection
-
 from fieldcut.configs.checks import parse_bytes
 from fieldcut.configs.jobs import ClickJob, SelectJob
 from fieldcut.pipeline.base.console import say
@@ -32,7 +29,7 @@ def plan_elsewhere(job: ClickJob, world: World) -> None:
     gpu_bytes = int(parse_bytes("resources.gpu_memory", resources.gpu_memory, 0)) if resources.gpus else None
     host_bytes = int(parse_bytes("resources.memory", resources.memory, 0))
     cluster = Cluster(job.nodes, job.workers or resources.gpus or 1, host_bytes, gpu_bytes)
-    plan = plan_tables(EmbeddingBagCollection(configs, schema.weighted, torch.device("meta")), cluster, job.sharding)
+    plan = plan_tables(configs, schema.weighted, cluster, job.sharding)
     show_plan(placements(plan, configs), cluster)
     say("Dry run. Nothing was allocated or written.")
 

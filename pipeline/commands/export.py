@@ -11,11 +11,10 @@ import pyarrow as pa
 from fieldcut import FieldcutError
 from fieldcut.configs.jobs import ExportJob
 from fieldcut.pipeline.base.console import say
-from fieldcut.pipeline.base.run_folder import copy_folder
-from fieldcut.pipeline.base.storage import Location, save_document
-from fieldcut.pipeline.commands.common import open_rows
+from fieldcut.pipeline.base.ownership import exported_files, publish_export
+from fieldcut.pipeline.base.storage import Location
+from fieldcut.pipeline.commands.common import input_files, open_rows
 from fieldcut.pipeline.data.fields.labels import read_labels
-from fieldcut.pipeline.data.sources.files import find_files
 from fieldcut.pipeline.data.sources.source import Source
 from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.report.terminal import show_tables
@@ -26,8 +25,6 @@ from fieldcut.pipeline.serving.scorer import Scorer
 from fieldcut.pipeline.studies.findings import Table
 from fieldcut.selection.metrics import auc, has_both_classes
 
-_SUMMARY, _UNFINISHED = "export.json", ".unfinished-export"
-_WRITTEN = (_SUMMARY, "columns.txt", "json", "int8", "onnx")
 _MAX_ROWS = 1_000_000
 _MAX_ONNX_GAP, _MAX_INT8_LOSS = 1e-4, 0.0005
 Score = Callable[[pa.Table], Array]
@@ -38,17 +35,13 @@ def run(job: ExportJob, world: World) -> None:
 
 
 def _export(job: ExportJob, output: Location, world: World) -> None:
-    ours = any((output / name).exists() for name in (_SUMMARY, _UNFINISHED))
-    if output.info().is_file or (output.files() and not ours):
-        raise FieldcutError(f"output={output} holds other files. Choose a new or empty folder.")
+    exported_files(output)  # A refusal now spares the work.
     original = Scorer(job.model_dir, allow_model=job.allow_model)
     if original.stored.manifest.get("quantised"):
         raise FieldcutError(f"{original.stored.folder} is an export already. Give the model/ folder of the run.")
     source = None
     if job.input:
-        source = open_rows(
-            find_files(job.input, original.stored.manifest["reading"]["pattern"]), original.stored, job, world
-        )
+        source = open_rows(input_files(job.input, original.stored), original.stored, job, world)
         if not source.rows:
             raise FieldcutError("input= holds no rows to check the export on. Check the path.")
     with tempfile.TemporaryDirectory() as temporary:
@@ -60,8 +53,7 @@ def _export(job: ExportJob, output: Location, world: World) -> None:
             found["bytes"] = _weight_bytes(weights[name])
         if (gap := checks.get("onnx", {}).get("largest_gap", 0)) > _MAX_ONNX_GAP:
             raise FieldcutError(f"ONNX's scores differ from the model's by up to {gap:.2g}. Nothing was written.")
-        save_document(folder / _SUMMARY, {"model": original.id, "formats": job.formats, "checks": checks})
-        _publish(folder, output)
+        publish_export(folder, output, {"model": original.id, "formats": job.formats, "checks": checks})
     _show(checks)
     say(f"Wrote {', '.join(job.formats)} to {output}")
 
@@ -124,15 +116,6 @@ def _weight_bytes(folder: Location) -> int:
     """Without the optimiser's state, which only a warm start reads, and without the vocabularies."""
     files = [info for info in folder.files() if "/adagrad/" not in info.path.removeprefix(folder.path)]
     return sum(info.size for info in files if info.base_name.endswith((".safetensors", ".onnx", ".data")))
-
-
-def _publish(folder: Location, output: Location) -> None:
-    """The summary comes last. Until then a mark says whose the folder is, so that a killed export can be run again."""
-    (output / _UNFINISHED).write_bytes(b"")
-    for name in _WRITTEN:
-        (output / name).delete()
-    copy_folder(folder, output, _SUMMARY)
-    (output / _UNFINISHED).delete()
 
 
 def _show(checks: dict[str, dict[str, Any]]) -> None:

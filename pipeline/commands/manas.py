@@ -5,6 +5,7 @@ import dataclasses
 from fieldcut.configs.jobs import ManasJob
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
+from fieldcut.pipeline.commands.migration import earlier_log_key
 from fieldcut.pipeline.report.page import write_sequence_page
 from fieldcut.pipeline.report.sequences import sequence_findings, show_log
 from fieldcut.pipeline.report.terminal import show_tables
@@ -15,13 +16,13 @@ from fieldcut.pipeline.training.trial_store import TrialStore
 
 def run(job: ManasJob, world: World) -> None:
     folder = RunFolder("manas", job, job.out, world)
-    dataset = load_log(job, world)
+    dataset = load_log(job, world, world.from_leader(lambda: earlier_log_key(job)))
     show_log(dataset, generated=not job.data.path)
     with folder.claimed(dataset.key):
         result = folder.load(RESULT)
         if result is None:
             store = TrialStore([folder.location], job.checkpoint_seconds, world)
-            trial = sequence_trial(job, store, f"{job.model.name}, seed {job.seed}", world, with_model=True)
+            trial = sequence_trial(dataset, job, store, f"{job.model.name}, seed {job.seed}", world, with_model=True)
             store.publish(trial)
             about = {"protocol": dataset.protocol, "model": job.model.name, "data": dataset.summary()}
             result = about | trial.record | folder.provenance()

@@ -7,18 +7,19 @@ from urllib.parse import quote
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fieldcut import FieldcutError
 from fieldcut.configs.jobs import PredictJob
 from fieldcut.pipeline.base.console import progress, say
 from fieldcut.pipeline.base.storage import Location, digest
-from fieldcut.pipeline.commands.common import open_rows
-from fieldcut.pipeline.data.sources.files import InputFile, find_files
+from fieldcut.pipeline.commands.common import input_files, open_rows
+from fieldcut.pipeline.data.sources.files import InputFile
 from fieldcut.pipeline.data.sources.source import Source, Unit
-from fieldcut.pipeline.data.sources.values import Array, blaming, plain
+from fieldcut.pipeline.data.sources.values import Array, BadValue, as_text, blaming, family, plain
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.serving import drift
-from fieldcut.pipeline.serving.output import MODEL_KEY, Output, beside
+from fieldcut.pipeline.serving.output import MODEL_KEY, Output, OutputPart, beside
 from fieldcut.pipeline.serving.placing import in_step, scoring_world
 from fieldcut.pipeline.serving.scorer import Scorer
 from fieldcut.pipeline.training.model_store import StoredModel
@@ -28,7 +29,7 @@ def run(job: PredictJob, world: World) -> None:
     if "score" in job.keep:
         raise FieldcutError("keep= names 'score', which is the name of the output column. Leave it out.")
     stored = StoredModel.open(Location.of(job.model_dir), "train")
-    files = beside(find_files(job.input, stored.manifest["reading"]["pattern"]), job.output)
+    files = beside(input_files(job.input, stored), job.output)
     source = open_rows(files, stored, job, world)
     source.require(job.keep, "keep=")
     scorer = Scorer(job.model_dir, allow_model=job.allow_model, world=scoring_world(stored.schema, world, job.sharded))
@@ -40,8 +41,8 @@ def run(job: PredictJob, world: World) -> None:
     kept = [(name, plain(pa.nulls(0, source.types.get(name, pa.string()))).type) for name in keep]
     schema = pa.schema([*kept, ("score", pa.float64())], {MODEL_KEY: scorer.id})
     shared = digest(scorer.id, schema, source.side_identities)
-    keys = [(shared, unit.part.file.identity, unit.row_groups) for unit in source.units] or [(shared, (), range(0))]
-    output = Output(job.output, list(zip(partitions, keys, strict=True)), schema, world)
+    parts = [OutputPart(_folder(u.part.file), [u.part.file], (shared, u.row_groups)) for u in source.units]
+    output = Output("predict", job.input, job.output, parts or [OutputPart("", files, shared)], schema, world)
 
     with output.claimed() as missing:
         if len(missing) < len(partitions):
@@ -51,7 +52,12 @@ def run(job: PredictJob, world: World) -> None:
             nothing = scorer.encode(pa.table({name: pa.nulls(0) for name in scorer.columns}))
             for _ in in_step(work, scorer.network.world, lambda: scorer.score_batch((nothing, 0, 0))):
                 pass
-        jumps = drift.jumps(output.notes(), stored.manifest["expected"])
+        notes = output.notes()
+        if (scored := sum(note["rows"] for note in notes if note)) != source.rows:
+            raise FieldcutError(
+                f"The input has {source.rows:,} rows, but {scored:,} were scored. Choose another output=."
+            )
+        jumps = drift.jumps(notes, stored.manifest["expected"])
         output.publish({"model": scorer.id, "rows": source.rows, "drift": jumps})
     for jump in jumps:
         say("Warning: {found:.0%} of '{field}' is {kind}, against {expected:.0%} in training.".format(**jump), "yellow")
@@ -84,8 +90,16 @@ def _chunks(source: Source, units: list[Unit], columns: list[str]) -> Iterator[p
 
 def _cast(rows: pa.Table, column: pa.Field) -> pa.Array:
     with blaming(column.name, "Give it one type in every file, or leave it out of keep=."):
-        return plain(rows[column.name]).cast(column.type)
+        values = plain(rows[column.name])
+        kept = values.cast(column.type)
+        if (
+            family(values.type) == "string"
+            and family(column.type) == "number"
+            and pc.not_equal(as_text(kept), as_text(values)).true_count
+        ):
+            raise BadValue(f"it is {column.type} in one file, which cannot hold the text of another as it stands")
+        return kept
 
 
 def _folder(file: InputFile) -> str:
-    return "".join(f"{name}/" for name in file.folders if "=" in name)
+    return "".join(f"{name}/" for name in file.folder.split("/") if "=" in name)

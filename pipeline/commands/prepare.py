@@ -3,6 +3,7 @@
 from fieldcut.configs.jobs import PrepareJob
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.run_folder import RunFolder
+from fieldcut.pipeline.clicks.dataset import MANIFEST
 from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.runtime.world import World
 
@@ -12,5 +13,6 @@ def run(job: PrepareJob, world: World) -> None:
     dataset = load_data(job, world)
     with folder.claimed(dataset.key):
         save_inferred(dataset, folder)
-        world.from_leader(lambda: dataset.copy_to(folder.location))
+        if not folder.has(MANIFEST):
+            world.from_leader(lambda: dataset.copy_to(folder.location))
     say(f"Prepared. Train on it with data.path={folder.location}")

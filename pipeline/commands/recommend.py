@@ -12,16 +12,17 @@ from fieldcut.configs.jobs import RecommendJob
 from fieldcut.configs.sequence_settings import LogSettings
 from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.console import progress, say
-from fieldcut.pipeline.base.storage import Location, digest
-from fieldcut.pipeline.data.sources.files import find_files
+from fieldcut.pipeline.base.storage import Location
+from fieldcut.pipeline.commands.common import input_files
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.sequences.log_dataset import id_type
-from fieldcut.pipeline.sequences.timelines import SortedLog, Timelines, open_log
-from fieldcut.pipeline.serving.output import MODEL_KEY, Output, beside
+from fieldcut.pipeline.sequences.raw_log import RawLog, SortedLog, typed_ids
+from fieldcut.pipeline.sequences.timelines import Timelines
+from fieldcut.pipeline.serving.output import MODEL_KEY, Output, OutputPart, beside
 from fieldcut.pipeline.serving.placing import in_step, scoring_world
 from fieldcut.pipeline.serving.recommender import USERS_PER_BATCH, Recommender
 from fieldcut.pipeline.training.model_store import StoredModel
 
+_FEW_ROWS = 100
 _NOBODY = Timelines(pa.nulls(0), np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0))
 
 
@@ -30,29 +31,50 @@ def run(job: RecommendJob, world: World) -> None:
     settings, model = from_plain(LogSettings, stored.manifest["reading"]), stored.manifest["id"]
     if clash := {settings.user, settings.item} & {"rank", "score", "expression"}:
         raise FieldcutError(f"The log's column '{clash.pop()}' has the name of an output column. Rename it.")
-    files = beside(find_files(job.input, settings.pattern), job.output)
-    source = open_log(files, settings, cache, world.machine)
+    files = beside(input_files(job.input, stored), job.output)
+    raw = RawLog(files, settings, cache, world.machine)
     recommender = Recommender(job.model_dir, world=scoring_world(stored.schema, world, job.sharded))
     columns = [column.with_name(settings.item) if column.name == "item" else column for column in recommender.schema]
-    schema = pa.schema([(settings.user, id_type(source, settings.user)), *columns], {MODEL_KEY: model})
+    user_type = raw.id_type(settings.user)
+    schema = pa.schema(
+        [(settings.user, typed_ids(pa.array([], pa.string()), user_type).type), *columns], {MODEL_KEY: model}
+    )
 
     with cache.scratch() as scratch:
-        log = SortedLog(source, settings, recommender.network.vocabulary, scratch, world.machine)
-        key = digest(model, job.k, [file.identity for file in files])
-        output = Output(job.output, [("", key)] * log.groups, schema, world)
+        log = SortedLog(raw, recommender.network.vocabulary, scratch, world.machine)
+        if log.unknown == log.rows and log.rows > _FEW_ROWS:
+            raise FieldcutError(
+                f"The model knows none of the items in '{settings.item}'. Check the ids, or train again."
+            )
+        output = Output(
+            "recommend", job.input, job.output, [OutputPart("", files, (model, job.k))] * log.groups, schema, world
+        )
         with output.claimed() as missing:
-            work = _recommend_parts(recommender, log, output, schema, list(world.share(missing)), job.k)
+            work = _recommend_parts(recommender, log, output, schema, user_type, list(world.share(missing)), job.k)
             for _ in in_step(work, recommender.network.world, lambda: recommender.top(_NOBODY, 0, job.k)):
                 pass
             counts = sum(map(Counter, output.notes()), Counter[str]())
-            output.publish({"model": model, "users": counts["users"]})
+            output.publish({"model": model, "users": counts["users"], "unknown_items": log.unknown})
+    if incomplete := raw.source.rows - log.rows:
+        say(f"Left out {incomplete:,} rows that lack a user or an item.")
+    if log.unknown:
+        say(
+            f"Warning: left out {log.unknown:,} of {log.rows:,} rows, whose items the model does not know.",
+            "yellow",
+        )
     if counts["cold"]:
         say(f"Warning: {counts['cold']:,} users have no item that the model knows, and get the commonest.", "yellow")
     say(f"Recommended up to {job.k} items each to {counts['users']:,} users with model {model} into {output.location}")
 
 
 def _recommend_parts(
-    recommender: Recommender, log: SortedLog, output: Output, schema: pa.Schema, groups: list[int], k: int
+    recommender: Recommender,
+    log: SortedLog,
+    output: Output,
+    schema: pa.Schema,
+    user_type: str,
+    groups: list[int],
+    k: int,
 ) -> Iterator[None]:
     """Yields before each batch of lookups."""
     for group in groups:
@@ -66,5 +88,9 @@ def _recommend_parts(
             for first in firsts:
                 yield
                 users, rows = recommender.top(timelines, first, k)
-                writer.write_table(pa.table([timelines.users.take(users), *rows.columns], schema.names).cast(schema))
+                writer.write_table(
+                    pa.table([typed_ids(timelines.users.take(users), user_type), *rows.columns], schema.names).cast(
+                        schema
+                    )
+                )
                 advance()

@@ -6,9 +6,11 @@ from typing import Any
 
 from fieldcut import FieldcutError
 from fieldcut.configs.jobs import SelectJob
+from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.base.storage import Location, digest, load_document, save_document
 from fieldcut.pipeline.clicks.budgeting import plan_budget, without_idle_fields
+from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.results import judged, tolerance_of
 from fieldcut.pipeline.clicks.savings import footprint
@@ -17,8 +19,8 @@ from fieldcut.pipeline.clicks.trials import Trials
 from fieldcut.pipeline.clicks.warnings import data_warnings, model_warnings
 from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.commands.dry_run import plan_elsewhere, show_estimate
-from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.splits.split import AT_RANDOM
 from fieldcut.pipeline.report.page import write_page
 from fieldcut.pipeline.report.terminal import show_selection
 from fieldcut.pipeline.runtime.planning import check_names
@@ -26,10 +28,11 @@ from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.trial_store import Trial
 from fieldcut.selection.confirm import Attempt, confirm_cut
 from fieldcut.selection.curve import Point, Search
+from fieldcut.selection.difference import Difference
 from fieldcut.selection.explain import explain_fields
 from fieldcut.selection.metrics import entropy
 from fieldcut.selection.tables import Cut
-from fieldcut.selection.verdict import METRICS, Difference, Scored, compare
+from fieldcut.selection.verdict import METRICS, Scored, compare
 
 _SEARCH = "search.json"
 _SEARCH_FACTS = ("selector", "seconds", "training_seconds", "step_time_ratio", "gate_steps", "gates")
@@ -69,7 +72,8 @@ class Selection:
 
     def carry_out(self) -> dict[str, Any]:
         job, costs, seeds = self._job, self._costs, range(self._job.seed, self._job.seed + self._job.verdict.seeds)
-        stored = self._folder.load(_SEARCH) or self._earlier_search or self._search()
+        own = self._folder.load(_SEARCH)
+        stored = own if own and own["key"] == self._search_key else self._earlier_search or self._search()
         self._folder.save(_SEARCH, stored)
         search = Search.from_plain(stored).under(self.budget, costs)
         decided = bool(self.budget.limits) or search.rejected is not None
@@ -95,7 +99,13 @@ class Selection:
                 "metric": job.budget.metric,
             },
             "attempts": [dataclasses.asdict(attempt) for attempt in attempts],
-            "fields": explain_fields(search, costs, cut, {name: field.worth_alone for name, field in profile.items()}),
+            "fields": explain_fields(
+                search,
+                costs,
+                cut,
+                {name: field.worth_alone for name, field in profile.items()},
+                {name: field.idle for name, field in profile.items()},
+            ),
             "search": {key: stored[key] for key in _SEARCH_FACTS},
             "curve": self._curve(search, cut),
             "data": self._dataset.summary(),
@@ -106,7 +116,9 @@ class Selection:
             result[name] |= footprint(schema, self._dataset, trials)
             if trials:
                 result[name]["valid"] = [trial.record["valid"] for trial in trials]
-                result["warnings"] += model_warnings(f"The {name} model", trials[0])
+                result["warnings"] += model_warnings(
+                    f"The {name} model", trials[0].scores["valid"], trials[0].record["valid"]
+                )
         if pruned:
             self.trials.store.publish(pruned[0])
         return result
@@ -153,7 +165,7 @@ class Selection:
         test = self.trials.test
         before, after = ([trial.scores["test"] for trial in trials] for trials in (full, pruned))
         result = judged(
-            Scored(test.labels, test.weights, before, after, test.groups),
+            Scored(test.labels, test.weights, before, after, test.groups, self._dataset.split != AT_RANDOM),
             tolerance_of(self._job.budget),
             test.segments,
             test.days,
@@ -167,15 +179,21 @@ class Selection:
         return result
 
     def _count_verdict(self, cut: Cut) -> int:
-        """Each look at the test rows makes the next one less trustworthy, so runs that share a search keep count."""
+        """Each look at the test rows makes the next one less trustworthy, so runs that share a search keep count.
+
+        An earlier run's folder is only read. Runs that start from it learn of each other through the cache.
+        """
         job = self._job
-        name = f"verdicts/{digest(cut, job.model, job.train, job.seed, job.verdict, job.budget)}.json"
-        folders = [self._folder.location, *map(Location.of, filter(None, [job.from_run]))]
+        name = f"{digest(cut, job.model, job.train, job.seed, job.verdict, job.budget)}.json"
+        search = digest(load_document(self._folder / _SEARCH))
+        folders = [self._folder / "verdicts", Location.of(Cache(job.cache).entry("verdicts", search))]
         for folder in folders:
             save_document(folder / name, {"kept": list(cut.fields)})
-        earlier = {info.base_name: folder.at(info.path) for folder in folders for info in (folder / "verdicts").files()}
+        folders += [Location.of(job.from_run) / "verdicts"] if job.from_run else []
+        earlier = {info.base_name: folder.at(info.path) for folder in folders for info in folder.files()}
         for base_name, location in earlier.items():
-            location.copy_to(self._folder / f"verdicts/{base_name}")
+            if not (folders[0] / base_name).exists():
+                location.copy_to(folders[0] / base_name)
         return len(earlier)
 
     def _shrunk(self, pruned: Schema) -> list[dict[str, Any]]:

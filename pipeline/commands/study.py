@@ -9,6 +9,7 @@ from fieldcut.configs.jobs import SequenceStudyJob, StudyJob
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.commands.common import load_data
+from fieldcut.pipeline.commands.migration import earlier_log_key
 from fieldcut.pipeline.report.page import write_study_page
 from fieldcut.pipeline.report.sequences import show_log
 from fieldcut.pipeline.report.terminal import show_tables
@@ -43,9 +44,9 @@ def run(job: StudyJob | SequenceStudyJob, world: World) -> None:
         if "subsets" in job.study:
             subsets.check_subsets(lab)
     else:
-        log = load_log(with_model(job, "manas"), world)
+        log = load_log(with_model(job, "manas"), world, world.from_leader(lambda: earlier_log_key(job)))
         show_log(log, generated=not job.data.path)
-        key, lab = log.key, sequences.SequenceLab(job, folder, world)
+        key, lab = log.key, sequences.SequenceLab(job, log.key, folder, world)
     with folder.claimed(key):
         result = folder.load(RESULT) or {"studies": {}}
         for name in job.study:

@@ -37,7 +37,8 @@ def run(job: TrainJob, world: World) -> None:
                 "fields": list(dataset.schema.fields),
                 "embedding_bytes": embedding_bytes(configs),
                 "data": dataset.summary(),
-                "warnings": data_warnings(dataset) + model_warnings("The model", trial),
+                "warnings": data_warnings(dataset)
+                + model_warnings("The model", trial.scores["valid"], trial.record["valid"]),
                 **folder.provenance(),
             }
             folder.save(RESULT, result)

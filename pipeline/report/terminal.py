@@ -7,9 +7,10 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from fieldcut.configs.checks import listed
 from fieldcut.pipeline.base.console import console, say
 from fieldcut.pipeline.base.storage import Location
-from fieldcut.pipeline.data.dataset import Dataset
+from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.report import words
 
 _MAX_LISTED = 60
@@ -25,13 +26,11 @@ def show_data(dataset: Dataset, generated: bool) -> None:
     ]
     say(f"Split {dataset.split}. {', '.join(splits).capitalize()}.")
     sizes = {name: table.bytes for name, table in dataset.schema.table_of.items()}
-    listed = set(
-        sorted(dataset.profile, key=lambda name: (not dataset.profile[name].flags, -sizes[name]))[:_MAX_LISTED]
-    )
+    shown = set(sorted(dataset.profile, key=lambda name: (not dataset.profile[name].flags, -sizes[name]))[:_MAX_LISTED])
     rows = [
         (
             name,
-            profile.kind,
+            profile.kind + ", both views" * bool(dataset.schema.table_of[name].knots),
             "" if profile.distinct is None else f"{profile.distinct:,}",
             words.share(profile.null_share),
             words.share(profile.unseen_share),
@@ -39,13 +38,13 @@ def show_data(dataset: Dataset, generated: bool) -> None:
             "; ".join(profile.flags),
         )
         for name, profile in dataset.profile.items()
-        if name in listed
+        if name in shown
     ]
     _table(["Field", "Kind", "Distinct>", "Null>", "Unseen>", "Table>", "Note"], rows)
-    if len(listed) < len(dataset.profile):
+    if len(shown) < len(dataset.profile):
         say(f"Shown: the flagged and the largest of {len(dataset.profile):,} fields. The run folder lists them all.")
     if ignored := [name for name, spec in dataset.inferred.items() if spec["kind"] == "ignore"]:
-        say(f"Not used: {_names(ignored)}")
+        say(f"Not used: {listed(ignored, _MAX_LISTED)}")
 
 
 def show_training(result: Mapping[str, Any], folder: Location) -> None:
@@ -63,7 +62,7 @@ def show_training(result: Mapping[str, Any], folder: Location) -> None:
 def show_selection(result: Mapping[str, Any], folder: Location) -> None:
     say()
     say(words.cut_sentence(result), "bold")
-    say(f"Kept: {_names(result['kept'])}")
+    say(f"Kept: {listed(result['kept'], _MAX_LISTED)}")
     by_reason: dict[str, list[str]] = {}
     for field in result["fields"]:
         if not field["kept"]:
@@ -73,9 +72,9 @@ def show_selection(result: Mapping[str, Any], folder: Location) -> None:
                 field["name"] + (f" ({other[0]})" if named else "")
             )
     for reason, names in by_reason.items():
-        say(f"Dropped, {reason}: {_names(names)}")
+        say(f"Dropped, {reason}: {listed(names, _MAX_LISTED)}")
     if shrunk := [f"{'/'.join(table['fields'])} ({words.shape(table['after'])})" for table in result["shrunk"]]:
-        say(f"Shrunk, to rows x width: {_names(shrunk)}")
+        say(f"Shrunk, to rows x width: {listed(shrunk, _MAX_LISTED)}")
     show_verdict(result, folder)
 
 
@@ -102,10 +101,6 @@ def show_tables(tables: Iterable[Mapping[str, Any]]) -> None:
 def _show_warnings(result: Mapping[str, Any]) -> None:
     for warning in result.get("warnings", [])[-10:]:
         say(f"Warning: {warning}", "yellow")
-
-
-def _names(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MAX_LISTED]) + f" and {len(names) - _MAX_LISTED:,} more" * (len(names) > _MAX_LISTED)
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -18,6 +18,7 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from fieldcut import FieldcutError
 from fieldcut.configs.checks import suggest
 from fieldcut.configs.cluster_settings import SHARDING_TYPES, ShardingSettings
+from fieldcut.pipeline.base.storage import file_name
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.selection.sizes import padded_width
 from fieldcut.selection.tables import embedding_bytes, field_names
@@ -83,6 +84,19 @@ def buildable(configs: Sequence[EmbeddingBagConfig]) -> list[EmbeddingBagConfig]
     ]
 
 
+def module_name(table: str) -> str:
+    """TorchRec keeps tables in a ModuleDict, where a name must hold no dot and hide no method, as `items` would."""
+    return f"{file_name(table)}%" if hasattr(torch.nn.ModuleDict(), table) else file_name(table)
+
+
+def collection(configs: Sequence[EmbeddingBagConfig], weighted: bool, device: torch.device) -> EmbeddingBagCollection:
+    return EmbeddingBagCollection(renamed(configs), weighted, device)
+
+
+def renamed(configs: Sequence[EmbeddingBagConfig]) -> list[EmbeddingBagConfig]:
+    return [dataclasses.replace(config, name=module_name(config.name)) for config in configs]
+
+
 def check_names(settings: ShardingSettings, configs: Sequence[EmbeddingBagConfig]) -> None:
     """Against the full model, since a cut may lack a named table."""
     known = [*field_names(configs), *(config.name for config in configs), "*"]
@@ -91,9 +105,11 @@ def check_names(settings: ShardingSettings, configs: Sequence[EmbeddingBagConfig
             raise FieldcutError(f"sharding.{key} names '{name}', which is no field or table. {suggest(name, known)}")
 
 
-def plan_tables(collection: EmbeddingBagCollection, cluster: Cluster, settings: ShardingSettings) -> Any:
+def plan_tables(
+    configs: Sequence[EmbeddingBagConfig], weighted: bool, cluster: Cluster, settings: ShardingSettings
+) -> Any:
     """TorchRec's `ShardingPlan`. Raises FieldcutError if the tables do not fit."""
-    configs, kind = collection.embedding_bag_configs(), "cuda" if cluster.gpu_bytes else "cpu"
+    kind = "cuda" if cluster.gpu_bytes else "cpu"
     topology = Topology(
         world_size=cluster.size,
         local_world_size=cluster.workers,
@@ -104,11 +120,11 @@ def plan_tables(collection: EmbeddingBagCollection, cluster: Cluster, settings: 
     planner = EmbeddingShardingPlanner(
         topology,
         storage_reservation=FixedPercentageStorageReservation(_RESERVED_SHARE[kind]),
-        constraints={config.name: _constraints(config, cluster, settings) for config in configs},
+        constraints={module_name(config.name): _constraints(config, cluster, settings) for config in configs},
         debug=False,
     )
     try:
-        plan = planner.plan(collection, [EmbeddingBagCollectionSharder()])
+        plan = planner.plan(collection(configs, weighted, torch.device("meta")), [EmbeddingBagCollectionSharder()])
     except PlannerError:
         largest = max(configs, key=lambda config: embedding_bytes([config]))
         offload = f", set sharding.offload=[{largest.feature_names[0]}]" * bool(cluster.gpu_bytes)
@@ -138,7 +154,7 @@ def memory_by_rank(placed: Sequence[Placement], cluster: Cluster) -> list[Memory
 def placements(plan: Any, configs: Sequence[EmbeddingBagConfig]) -> list[Placement]:
     found = []
     for config in configs:
-        place = plan.plan[""][config.name]
+        place = plan.plan[""][module_name(config.name)]
         by_rank = dict.fromkeys(place.ranks, 0 if place.sharding_spec else embedding_bytes([config]))
         for shard in place.sharding_spec.shards if place.sharding_spec else ():
             by_rank[shard.placement.rank()] += 4 * shard.shard_sizes[0] * shard.shard_sizes[1]

@@ -10,12 +10,21 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
-from torchrec.modules.embedding_modules import EmbeddingBagCollection, get_embedding_names_by_table
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from fieldcut.configs.cluster_settings import ShardingSettings
 from fieldcut.models.click_model import key_widths
-from fieldcut.pipeline.runtime.planning import Cluster, Placement, buildable, placements, plan_tables
+from fieldcut.pipeline.runtime.planning import (
+    Cluster,
+    Placement,
+    buildable,
+    collection,
+    module_name,
+    placements,
+    plan_tables,
+    renamed,
+)
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.selection.shards import local_shards, table_name, tables_of
 
@@ -43,14 +52,18 @@ class Tables:
     ) -> None:
         self.configs = buildable(configs)
         self._keys = [key for keys in get_embedding_names_by_table(self.configs) for key in keys]
-        self._widths = key_widths(self.configs)
+        self._module_keys = [key for keys in get_embedding_names_by_table(renamed(self.configs)) for key in keys]
+        self._widths, self._names = (
+            key_widths(self.configs),
+            {module_name(config.name): config.name for config in configs},
+        )
         device = torch.device("meta") if world.has_group else world.device
-        self.module = EmbeddingBagCollection(self.configs, is_weighted=weighted, device=device)
+        self.module = collection(self.configs, weighted, device)
         self.placements: list[Placement] = []
         if world.has_group:
-            self._shard(world, training)
+            self._shard(weighted, world, training)
         self.shards = [shard for name, table in self.state().items() for shard in local_shards(name, table)]
-        replicated = {f"embedding_bags.{shard.table}.weight" for shard in self.shards if shard.replicated}
+        replicated = {f"embedding_bags.{module_name(shard.table)}.weight" for shard in self.shards if shard.replicated}
         self.replicas = [parameter for name, parameter in self.module.named_parameters() if name in replicated]
 
     def __call__(self, features: KeyedJaggedTensor, rows: int) -> KeyedTensor:
@@ -58,22 +71,22 @@ class Tables:
         pooled = self.module(features)
         pooled = pooled.wait() if self.placements else pooled
         values = pooled.values()
-        if pooled.keys() != self._keys:
+        if pooled.keys() != self._module_keys:
             by_key = dict(zip(pooled.keys(), values.split(pooled.length_per_key(), dim=1), strict=True))
-            values = torch.cat([by_key[key] for key in self._keys], dim=1)
+            values = torch.cat([by_key[key] for key in self._module_keys], dim=1)
         return KeyedTensor(self._keys, self._widths, values if rows == len(values) else values[:rows])
 
     def state(self) -> dict[str, Any]:
         """Each table as a `ShardedTensor`, or as a tensor if it is whole."""
-        return tables_of(self.module)
+        return {self._names[name]: table for name, table in tables_of(self.module).items()}
 
     def optimiser_state(self) -> dict[str, Any]:
         """Of the tables that this rank holds a shard of, as `ShardedTensor`s."""
         states = self.module.fused_optimizer.state_dict()["state"]
-        return {table_name(key): part for key, state in states.items() for part in state.values()}
+        return {self._names[table_name(key)]: part for key, state in states.items() for part in state.values()}
 
-    def _shard(self, world: World, training: TableTraining) -> None:
-        plan = plan_tables(self.module, Cluster.of(world), training.sharding)
+    def _shard(self, weighted: bool, world: World, training: TableTraining) -> None:
+        plan = plan_tables(self.configs, weighted, Cluster.of(world), training.sharding)
         plan = world.from_leader(lambda: plan)
         fused = {"learning_rate": training.learning_rate, "eps": training.eps}
         sharder = EmbeddingBagCollectionSharder(fused_params=fused | {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD})

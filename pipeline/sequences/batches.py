@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from fieldcut.pipeline.data.sources.values import Array, as_lists, plain
+from fieldcut.pipeline.data.fields.lists import as_lists
+from fieldcut.pipeline.data.sources.values import Array, plain
 from fieldcut.pipeline.data.stream.lanes import FIXED_ORDER, Lanes
 
 
@@ -20,7 +21,7 @@ class Seen:
 
     @classmethod
     def of(cls, lists: pa.Array, device: torch.device) -> "Seen":
-        lengths, items = as_lists(lists, None)
+        lengths, items = as_lists(lists)
         return cls(ids_on(np.repeat(np.arange(len(lengths)), lengths), device), ids_on(items.to_numpy(), device))
 
 

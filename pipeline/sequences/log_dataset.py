@@ -13,18 +13,18 @@ import pyarrow as pa
 from fieldcut import FieldcutError
 from fieldcut.configs.sequence_settings import LogSettings
 from fieldcut.pipeline.base.cache import Cache
-from fieldcut.pipeline.base.storage import Location, load_document, save_document
+from fieldcut.pipeline.base.run_folder import CONTENT_KEY
+from fieldcut.pipeline.base.storage import Location, digest, load_document, save_document
 from fieldcut.pipeline.data.fields.counting import count_values
 from fieldcut.pipeline.data.fields.vocabulary import Vocabulary
 from fieldcut.pipeline.data.sources.files import find_files
-from fieldcut.pipeline.data.sources.source import Source
-from fieldcut.pipeline.data.sources.values import as_text, blaming, plain
+from fieldcut.pipeline.data.sources.hashing import hash_text, mix
 from fieldcut.pipeline.data.stream.lanes import Lanes
 from fieldcut.pipeline.data.stream.pieces import EncodedSplit, write_shuffled
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.demo import demo_log_settings
 from fieldcut.pipeline.sequences.protocols import NAMES, periods
-from fieldcut.pipeline.sequences.timelines import SortedLog, open_log
+from fieldcut.pipeline.sequences.raw_log import RawLog, SortedLog
 from fieldcut.pipeline.sequences.windows import SPLITS, windows
 
 _MANIFEST, _VOCABULARY = "log.json", "items.parquet"
@@ -60,10 +60,10 @@ def prepare_log(settings: LogSettings, history: int, pairwise: bool, cache: Cach
     content = ([file.identity for file in files], dataclasses.replace(settings, path=None))
     entry = cache.entry("datasets", content, history, pairwise)
     if not machine.from_leader(entry.exists):
-        source = open_log(files, settings, cache, machine)
+        raw = RawLog(files, settings, cache, machine)
         with cache.scratch() as own_scratch:
             scratch = machine.from_leader(lambda: own_scratch)
-            vocabulary, manifest = _build(source, settings, history, pairwise, scratch, machine)
+            vocabulary, manifest = _build(raw, settings, history, pairwise, scratch, machine)
 
             def store() -> None:
                 with cache.building(entry) as folder:
@@ -75,21 +75,24 @@ def prepare_log(settings: LogSettings, history: int, pairwise: bool, cache: Cach
     folder = Location.of(entry)
     manifest = load_document(folder / _MANIFEST)
     manifest["splits"] = {name: EncodedSplit(**split) for name, split in manifest["splits"].items()}
-    key = world.from_leader(lambda: cache.entry("datasets", content).name)
-    return LogDataset(folder, Vocabulary.load(folder / _VOCABULARY), key, settings.protocol, **manifest)
+    if len(set(world.gather(manifest["key"]))) > 1:
+        raise FieldcutError("The machines read different data. Give them the same files, on shared storage.")
+    return LogDataset(folder, Vocabulary.load(folder / _VOCABULARY), protocol=settings.protocol, **manifest)
 
 
 def _build(
-    source: Source, settings: LogSettings, history: int, pairwise: bool, scratch: Path, world: World
+    raw: RawLog, settings: LogSettings, history: int, pairwise: bool, scratch: Path, world: World
 ) -> tuple[Vocabulary, dict[str, Any]]:
-    def items() -> Iterator[tuple[int, pa.Array]]:
+    source = raw.source
+
+    def items() -> Iterator[tuple[int, pa.Array, pa.Array]]:
         for unit in world.share(source.units):
             for _, rows in source.read(unit, [settings.item]):
-                with blaming(settings.item, "Set data.item to a column of ids."):
-                    yield 0, as_text(rows[settings.item])
+                values, counts = raw.ids(settings.item, rows[settings.item]).value_counts().flatten()
+                yield 0, values, counts
 
     vocabulary = count_values(items(), 1, 1, 2**31 - 3, scratch, world)[0].vocabulary
-    log = SortedLog(source, settings, vocabulary, scratch, world)
+    log = SortedLog(raw, vocabulary, scratch, world)
     cuts = _cuts(log, settings, world) if settings.protocol == "time" else []
     (scratch / "windows").mkdir(exist_ok=True)
 
@@ -99,12 +102,23 @@ def _build(
         found = windows(timelines, of_periods, settings, history, len(vocabulary), pairwise)
         for split, rows in found.items():
             write_shuffled(rows, scratch / f"windows/{split}-{group}.parquet", _BLOCK_ROWS)
-        tied = int(np.sum((np.diff(timelines.orders) == 0) & (np.diff(timelines.owners) == 0)))
-        sizes = {split: len(rows) for split, rows in found.items()}
-        return Counter(users=len(timelines.users), interactions=len(timelines.items), tied=tied, **sizes)
+        tied = (np.diff(timelines.orders) == 0) & (np.diff(timelines.owners) == 0)
+        hashes = mix(
+            mix(hash_text(timelines.users)[timelines.owners] ^ mix(timelines.items)) ^ timelines.orders.view(np.uint64)
+        )
+        counts = {
+            "tied": tied.sum(),
+            "copies": np.sum(tied & (np.diff(timelines.items) == 0)),
+            "checksum": np.sum(hashes >> 24),
+        }
+        sizes = {name: int(count) for name, count in counts.items()} | {
+            split: len(rows) for split, rows in found.items()
+        }
+        return Counter(users=len(timelines.users), interactions=len(timelines.items), **sizes)
 
     of_groups = world.map(encode, range(log.groups), "Encoding")
     totals, splits = sum(of_groups, Counter[str]()), {}
+    _check_order(totals, settings)
     for split in SPLITS:
         if not totals[split]:
             raise FieldcutError(
@@ -117,17 +131,26 @@ def _build(
     counts |= {"incomplete": source.rows - log.rows, "repeats": log.rows - totals["interactions"]}
     reading = dataclasses.asdict(dataclasses.replace(settings, path=None))
     return vocabulary, {
+        "key": CONTENT_KEY + digest(vocabulary.fingerprint, totals["checksum"], reading | {"pattern": None}),
         "splits": splits,
         "counts": counts,
         "reading": reading,
-        "item_type": id_type(source, settings.item),
+        "item_type": raw.id_type(settings.item),
     }
 
 
-def id_type(source: Source, column: str) -> str:
-    """The type that ids are handed back in: the column's own if that is an integer in every file, else text."""
-    kinds = {plain(pa.nulls(0, part.types.get(column, pa.string()))).type for part in source.parts}
-    return str(kinds.pop()) if len(kinds) == 1 and all(map(pa.types.is_integer, kinds)) else "string"
+def _check_order(totals: Counter[str], settings: LogSettings) -> None:
+    steps = totals["interactions"] - totals["users"]
+    if 3 * totals["copies"] > totals["interactions"]:
+        raise FieldcutError(
+            f"{totals['copies']:,} interactions repeat the user, item and time of another, so a target would stand in "
+            "its own history. Remove the copies, or set data.repeats=drop."
+        )
+    if steps and totals["tied"] == steps:
+        raise FieldcutError(
+            f"'{settings.order}' is the same for all the items of each user, so it gives no order. "
+            "Name another column with data.order=, or write data.order=null for the order of the rows."
+        )
 
 
 def _cuts(log: SortedLog, settings: LogSettings, world: World) -> list[float]:

@@ -1,5 +1,6 @@
 """Trainings of next-item models on one log."""
 
+import dataclasses
 import statistics
 from typing import Any
 
@@ -20,12 +21,15 @@ from fieldcut.pipeline.training.trial_store import Trial, TrialStore
 DRAWS = 20
 
 
-def load_log(job: ManasJob, world: World) -> LogDataset:
-    return prepare_log(job.data, job.model.history, job.train.loss == "pairwise", Cache(job.cache), world)
+def load_log(job: ManasJob, world: World, key: str | None = None) -> LogDataset:
+    """`key` is the one by which the run folder knows this log, if that is not its own."""
+    dataset = prepare_log(job.data, job.model.history, job.train.loss == "pairwise", Cache(job.cache), world)
+    return dataclasses.replace(dataset, key=key or dataset.key)
 
 
-def sequence_trial(job: ManasJob, store: TrialStore, title: str, world: World, with_model: bool = False) -> Trial:
-    dataset = load_log(job, world)
+def sequence_trial(
+    dataset: LogDataset, job: ManasJob, store: TrialStore, title: str, world: World, with_model: bool = False
+) -> Trial:
     key = digest(dataset.key, job.model, job.train, job.seed)
     return store.get(key, with_model, lambda place: _train(dataset, job, store, title, world, place, with_model))
 

@@ -5,12 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from fieldcut.pipeline.data.fields.encode import Bags
-from fieldcut.pipeline.data.fields.profile import null_share
+from fieldcut.pipeline.data.fields.profile import null_share, unseen
 from fieldcut.pipeline.data.fields.schema import Schema
-from fieldcut.pipeline.data.fields.vocabulary import UNSEEN_ID
 
 _JUMP = 0.05
 
@@ -20,8 +17,9 @@ def count(bags: Mapping[str, Bags], rows: int, schema: Schema) -> Counter[str]:
     counts = Counter(rows=rows)
     for name, field in bags.items() if rows else ():
         counts[f"null/{name}"] = round(null_share(field, name, schema) * rows)
-        if schema.table_of[name].ids == "vocabulary":
-            counts[f"ids/{name}"], counts[f"unseen/{name}"] = len(field.ids), int(np.sum(field.ids == UNSEEN_ID))
+        if (table := schema.table_of[name]).ids == "vocabulary":
+            new = unseen(field, table)
+            counts[f"ids/{name}"], counts[f"unseen/{name}"] = len(new), int(new.sum())
     return counts
 
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 from torchrec.modules.embedding_configs import DataType
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
-from fieldcut.pipeline.base.storage import Location, digest, save_document
+from fieldcut.pipeline.base.storage import Location, digest, file_name, save_document
 from fieldcut.pipeline.clicks.network import ClickNetwork, click_settings
-from fieldcut.pipeline.runtime.planning import buildable
+from fieldcut.pipeline.runtime.planning import buildable, module_name, renamed
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.model_store import MANIFEST, StoredModel, write_tensors
 
@@ -26,13 +27,14 @@ class QuantisedTables:
         from torchrec.quant.embedding_modules import EmbeddingBagCollection
 
         self.configs = buildable(configs)
+        self._keys = [key for keys in get_embedding_names_by_table(self.configs) for key in keys]
         files = {entry["table"]: stored.read(entry["file"], entry["sha256"]) for entry in stored.manifest["shards"]}
         self._module = EmbeddingBagCollection(
-            [dataclasses.replace(config, data_type=DataType.INT8) for config in self.configs],
+            [dataclasses.replace(config, data_type=DataType.INT8) for config in renamed(self.configs)],
             stored.schema.weighted,
             device,
             table_name_to_quantized_weights={
-                name: (file["weight"], file["scale_and_bias"]) for name, file in files.items()
+                module_name(name): (file["weight"], file["scale_and_bias"]) for name, file in files.items()
             },
             # By default rows are padded to 16 bytes, which a GPU's kernel needs.
             row_alignment=1 if device.type == "cpu" else 16,
@@ -40,7 +42,7 @@ class QuantisedTables:
 
     def __call__(self, features: KeyedJaggedTensor, rows: int) -> KeyedTensor:
         pooled = self._module(features)
-        return KeyedTensor(pooled.keys(), pooled.length_per_key(), pooled.values()[:rows])
+        return KeyedTensor(self._keys, pooled.length_per_key(), pooled.values()[:rows])
 
 
 def load_quantised(stored: StoredModel, world: World, allow: str | None) -> ClickNetwork:
@@ -63,7 +65,7 @@ def save_quantised(network: ClickNetwork, stored: StoredModel, folder: Location)
     for shard in network.tables.shards:
         holder, quantised = nn.ModuleDict({"table": nn.Embedding.from_pretrained(shard.weights)}), dict[str, Any]()
         quantize_state_dict(holder, quantised, {"table": DataType.INT8})
-        file = f"tables/{shard.table}.safetensors"
+        file = f"tables/{file_name(shard.table)}.safetensors"
         sha256 = write_tensors(dict(zip(("weight", "scale_and_bias"), quantised["table"], strict=True)), folder / file)
         shards.append({"table": shard.table, "file": file, "sha256": sha256})
     network.schema.save(folder / "schema.yaml")

@@ -14,10 +14,11 @@ from fieldcut.models.sequence.expression_model import ExpressionModel
 from fieldcut.models.sequence.registry import SEQUENCE_MODELS
 from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID
-from fieldcut.pipeline.data.sources.values import Array, as_text, blaming, plain
+from fieldcut.pipeline.data.sources.values import Array, blaming, plain, python_column
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.batches import Seen, ids_on
 from fieldcut.pipeline.sequences.network import ITEM_TABLE, SequenceNetwork
+from fieldcut.pipeline.sequences.raw_log import typed_ids
 from fieldcut.pipeline.sequences.timelines import Timelines, timelines_of
 from fieldcut.pipeline.training.model_store import StoredModel
 
@@ -45,15 +46,16 @@ class Recommender:
         self.network = SequenceNetwork(vocabulary, stored.manifest["model"], world or World.alone(device))
         stored.fill(self.network)
         self.network.set_training(False)
-        self._names, self._repeats = plain(vocabulary.entries["value"]), stored.manifest["reading"]["repeats"]
+        self._names = typed_ids(plain(vocabulary.entries["value"]), stored.manifest["item_type"])
+        self._repeats = stored.manifest["reading"]["repeats"]
         self.schema = pa.schema(
-            {"rank": pa.int32(), "item": stored.manifest["item_type"], "score": pa.float32(), "expression": pa.string()}
+            {"rank": pa.int32(), "item": self._names.type, "score": pa.float32(), "expression": pa.string()}
         )
 
     def recommend(self, histories: Sequence[Sequence[Any]], k: int = 10) -> list[Recommendation]:
         """Each history lists a user's own item ids, oldest first."""
-        with blaming("histories", "Give the item ids one type."):
-            items = self.network.vocabulary.ids(as_text(pa.array([item for items in histories for item in items])))
+        with blaming("histories", "Give each item as an integer or as text."):
+            items = self.network.vocabulary.ids(python_column([item for items in histories for item in items]))
         owners = np.repeat(np.arange(len(histories)), [len(items) for items in histories])
         timelines = timelines_of(pa.array(range(len(histories))), owners, items, np.arange(len(items)), self._repeats)
         found: list[list[dict[str, Any]]] = [[] for _ in histories]

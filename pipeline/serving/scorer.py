@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fieldcut import FieldcutError
-from fieldcut.configs.checks import suggest
+from fieldcut import FieldcutError, Problems
+from fieldcut.configs.checks import closest, suggest
 from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.clicks.network import load_click_model
 from fieldcut.pipeline.data.fields.encode import Bags, encode_field
-from fieldcut.pipeline.data.sources.values import Array, blaming
+from fieldcut.pipeline.data.sources.values import Array, python_column
 from fieldcut.pipeline.data.stream.batches import jagged, scoring_rows
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.serving.quantised import load_quantised
@@ -46,10 +46,8 @@ class Scorer:
 
     def encode(self, rows: pa.Table) -> dict[str, Bags]:
         schema = self.schema
-        return {
-            name: Bags.of(encode_field(name, schema, rows), schema.table_of[name].num_embeddings)
-            for name in schema.fields
-        }
+        encoded = Problems.each(lambda name: encode_field(name, schema, rows), schema.fields)
+        return {name: Bags.of(column, schema.table_of[name].num_embeddings) for name, column in encoded.items()}
 
     def batches(self, bags: Mapping[str, Bags], rows: int) -> Iterator[tuple[Mapping[str, Bags], int, int]]:
         size = scoring_rows(self.schema)
@@ -63,10 +61,11 @@ class Scorer:
 
     def _table(self, rows: pa.Table | Sequence[Mapping[str, Any]]) -> pa.Table:
         if isinstance(rows, Sequence):
-            columns, given = {}, {key for row in rows for key in row}
-            for name in given.intersection(self.columns):
-                with blaming(name, "Give its values one type."):
-                    columns[name] = pa.array([row.get(name) for row in rows])
+            self._check_keys({frozenset(row) for row in rows})
+            given = {key for row in rows for key in row}
+            columns = {
+                name: python_column([row.get(name) for row in rows]) for name in given.intersection(self.columns)
+            }
         else:
             columns = {name: rows[name] for name in rows.column_names}
             given = set(columns)
@@ -74,3 +73,15 @@ class Scorer:
             if name not in given and len(rows) and name not in self.stored.manifest["reading"]["fields"]:
                 raise FieldcutError(f"The rows have no column '{name}', which the model needs. {suggest(name, given)}")
         return pa.table({name: columns.get(name, pa.nulls(len(rows))) for name in self.columns})
+
+    def _check_keys(self, key_sets: set[frozenset[str]]) -> None:
+        """A dict may leave out a null. But a key that never stands beside the column that it resembles is a mistake."""
+        needed = set(self.columns)
+        for keys in key_sets:
+            for name in sorted(needed - keys):
+                beside = {key for others in key_sets if name in others for key in others}
+                strange = [str(key) for key in keys - needed - beside]
+                if strange and (not keys & needed or (beside and closest(name, strange))):
+                    raise FieldcutError(
+                        f"A row has no column '{name}', which the model needs. {suggest(name, strange)}"
+                    )

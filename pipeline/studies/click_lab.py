@@ -13,9 +13,9 @@ from fieldcut.configs.selection_settings import SelectionSettings
 from fieldcut.pipeline.base.run_folder import RunFolder
 from fieldcut.pipeline.base.storage import digest
 from fieldcut.pipeline.clicks.budgeting import plan_budget
+from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.search import search_fields
 from fieldcut.pipeline.clicks.trials import Trials
-from fieldcut.pipeline.data.dataset import Dataset
 from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.selection.budget import Budget

@@ -32,18 +32,19 @@ _TIMINGS = 1000
 class SequenceLab:
     """Each of `models=` is a model's name, with any keys of its own: `sasrec model.blocks=2 train.epochs=5`."""
 
-    def __init__(self, job: SequenceStudyJob, folder: RunFolder, world: World) -> None:
+    def __init__(self, job: SequenceStudyJob, log_key: str, folder: RunFolder, world: World) -> None:
         self.job, self.world, self._store = job, world, TrialStore([folder.location], job.checkpoint_seconds, world)
-        self.protocol = NAMES[job.data.protocol]
+        self.protocol, self._log_key = NAMES[job.data.protocol], log_key
 
     def models(self, default: Sequence[str]) -> dict[str, ManasJob]:
         return {words: with_model(self.job, words) for words in self.job.models or default}
 
     def records(self, title: str, job: ManasJob) -> list[dict[str, Any]]:
         """One per seed."""
+        log = load_log(job, self.world, self._log_key)
         jobs = [dataclasses.replace(job, seed=seed) for seed in range(job.seed, job.seed + self.job.seeds)]
         return [
-            sequence_trial(each, self._store, f"{title.split()[0]}, seed {each.seed}", self.world).record
+            sequence_trial(log, each, self._store, f"{title.split()[0]}, seed {each.seed}", self.world).record
             for each in jobs
         ]
 

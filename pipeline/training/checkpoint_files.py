@@ -15,13 +15,13 @@ from fieldcut.pipeline.runtime.world import World
 
 def save_state(state: dict[str, Any], folder: Location, world: World) -> None:
     writer = _on(folder, dcp.FileSystemWriter(folder.path, sync_files=not folder.scheme))
-    with _first_cause():
+    with _first_cause(folder):
         dcp.save(state, storage_writer=writer, process_group=world.objects)
 
 
 def load_state(state: dict[str, Any], folder: Location, world: World) -> None:
     """Tensors are filled in place, whatever ranks they were saved from."""
-    with _first_cause():
+    with _first_cause(folder):
         dcp.load(state, storage_reader=_on(folder, dcp.FileSystemReader(folder.path)), process_group=world.objects)
 
 
@@ -32,14 +32,18 @@ def _on(folder: Location, storage: Any) -> Any:
 
 
 @contextmanager
-def _first_cause() -> Iterator[None]:
+def _first_cause(folder: Location) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     except dcp.CheckpointException as failures:
         error = next(iter(failures.failures.values()))[0]
-        raise error if isinstance(error, OSError) else OSError(f"A checkpoint failed: {error}") from None
+        raise (
+            error
+            if isinstance(error, OSError)
+            else OSError(f"A checkpoint failed: {error}. Remove {folder.parent} to start that stage again.")
+        ) from None
 
 
 class _ObjectStore(FileSystem):

@@ -10,13 +10,15 @@ import torch
 
 from fieldcut import FieldcutError
 from fieldcut.pipeline.base.console import say
-from fieldcut.pipeline.base.storage import Location, load_document, save_document
+from fieldcut.pipeline.base.ownership import discard
+from fieldcut.pipeline.base.storage import Location, UnknownFormat, load_document, save_document
 from fieldcut.pipeline.runtime import stopping
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.averaging import WeightAverage, swapped
 from fieldcut.pipeline.training.learner import Learner
 
 _MARKER = "checkpoint.json"
+CHECKPOINT_FILES = r"step-\d{12}/(checkpoint\.json|(live|average|best)/(\.metadata(\.tmp)?|__\d+_\d+\.distcp))"
 # Ranks must agree on when to save, and asking takes an exchange.
 _ASK_EVERY = 4
 
@@ -64,14 +66,14 @@ class Checkpoints:
         return rest["progress"]
 
     def clear(self) -> None:
-        self._world.from_leader(self._folder.delete)
+        self._world.from_leader(lambda: discard(self._folder, CHECKPOINT_FILES))
 
     def _save(self, learner: Learner, average: WeightAverage, best: Sequence[torch.Tensor], progress: Any) -> None:
         # A short job never pays for importing this.
         from fieldcut.pipeline.training.checkpoint_files import save_state
 
         place, rest = self._folder / f"step-{learner.step:012}", io.BytesIO()
-        self._world.from_leader(place.delete)
+        self._world.from_leader(lambda: discard(self._folder, f"(?={place.name}){CHECKPOINT_FILES}"))
         torch.save({"learner": learner.state_dict(), "averaged": average.seen, "progress": progress}, rest)
         save_state(_weights(learner) | _fused_state(learner) | {"rest": rest.getvalue()}, place / "live", self._world)
         # The copies pass through the network's own tensors, which know how they are sharded.
@@ -82,25 +84,24 @@ class Checkpoints:
 
         def seal() -> None:
             save_document(place / _MARKER, {"sizes": _sizes(place)})
-            for name in self._names() - {place.name}:
-                (self._folder / name).delete()
+            discard(self._folder, f"(?!{place.name}){CHECKPOINT_FILES}")
 
         self._world.from_leader(seal)
 
-    def _names(self) -> set[str]:
-        return {info.path.removeprefix(f"{self._folder.path}/").partition("/")[0] for info in self._folder.files()}
-
     def _newest(self) -> str | None:
-        for name in sorted(self._names(), reverse=True):
+        for name in sorted(
+            {self._folder.name_of(info).partition("/")[0] for info in self._folder.files()}, reverse=True
+        ):
             place = self._folder / name
             if not (place / _MARKER).exists():
                 continue
             try:
                 if load_document(place / _MARKER)["sizes"] == _sizes(place):
                     return name
-            except FieldcutError as error:
-                if "Upgrade fieldcut" in str(error):
-                    raise
+            except UnknownFormat:
+                raise
+            except FieldcutError:
+                pass
             say(f"The checkpoint {place} is damaged, so this stage goes back to before it.", "yellow")
         return None
 
@@ -115,4 +116,4 @@ def _fused_state(learner: Learner) -> dict[str, Any]:
 
 
 def _sizes(place: Location) -> dict[str, int]:
-    return {info.path.removeprefix(f"{place.path}/"): info.size for info in place.files() if info.base_name != _MARKER}
+    return {place.name_of(info): info.size for info in place.files() if info.base_name != _MARKER}

@@ -11,12 +11,17 @@ import torch
 from safetensors import SafetensorError
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.base.storage import Location, digest, load_document, save_document
+from fieldcut.pipeline.base.ownership import discard
+from fieldcut.pipeline.base.storage import Location, digest, file_name, load_document, save_document
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.training.network import Network
 from fieldcut.selection.shards import Shard
 
 MANIFEST = "model.json"
+MODEL_FILES = (
+    r"(model\.json|schema\.yaml|dense\.safetensors|vocabularies/[^/]*\.parquet"
+    r"|(tables|adagrad)/[^/]*@\d+-\d+\.safetensors)"
+)
 # The most that one file holds, so that saving and loading need little memory beyond the table.
 _FILE_BYTES = 2**28
 
@@ -29,13 +34,13 @@ def save_model(
     The manifest comes last, so a folder that has one is whole.
     """
     world, written = network.world, list[dict[str, Any]]()
-    world.from_leader(folder.delete)
+    world.from_leader(lambda: discard(folder, MODEL_FILES))
     for shard, accumulator in zip_longest(network.tables.shards, accumulators):
         rows = _FILE_BYTES // (4 * shard.weights.shape[1])
         for start in range(0, len(shard.weights) * (world.leads or not shard.replicated), rows):
             block, corner = shard.weights[start : start + rows], (shard.first_row + start, shard.first_column)
             entry = {"table": shard.table, "first_row": corner[0], "first_column": corner[1], "rows": len(block)}
-            file = f"tables/{shard.table}@{corner[0]}-{corner[1]}.safetensors"
+            file = f"tables/{file_name(shard.table)}@{corner[0]}-{corner[1]}.safetensors"
             written.append(entry | {"file": file, "sha256": write_tensors({"weight": block}, folder / file)})
             if accumulator is not None:
                 state = {"summed_squares": accumulator[start : start + rows]}

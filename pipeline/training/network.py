@@ -67,8 +67,11 @@ def _initialise(shard: Shard, table: Table, kind: str, deviation: float, seed: i
         random = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{table.name}/{start}".encode()))
         size = min(_SEEDED_ROWS, table.num_embeddings - start)
         block = torch.randn(size, width, generator=random) * (1.0 if kind == "vector" else deviation)
-        if kind == "numeric":
+        if kind == "numeric" and not table.knots:
             block[1:] = _smooth_curve(size - 1, width, random)
+        elif table.knots:
+            block.zero_()  # A value starts as just its number.
+            block[1 : table.unseen_id] = _smooth_curve(table.knots, width, random) if start == 0 else 0
         elif table.ids in ("vocabulary", "hash") and start == 0:
             block[:FIRST_ID] = 0  # Training may never see a null or an unseen value.
         block = block.narrow(1, shard.first_column, shard.weights.shape[1])

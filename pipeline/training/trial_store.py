@@ -9,17 +9,19 @@ from typing import Any
 
 import safetensors.numpy
 
+from fieldcut.pipeline.base.ownership import discard
 from fieldcut.pipeline.base.run_folder import copy_folder
 from fieldcut.pipeline.base.storage import Location, load_document, save_document
 from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.training.checkpoints import Checkpoints
+from fieldcut.pipeline.training.checkpoints import CHECKPOINT_FILES, Checkpoints
 from fieldcut.pipeline.training.curves import curves
 from fieldcut.pipeline.training.fitting import Validation, fit
 from fieldcut.pipeline.training.learner import Learner
-from fieldcut.pipeline.training.model_store import MANIFEST
+from fieldcut.pipeline.training.model_store import MANIFEST, MODEL_FILES
 
 _RECORD, SCORES = "trial.json", "scores.safetensors"
+_KEY = "[0-9a-f]{24}"
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,23 @@ class TrialStore:
     def __init__(self, folders: Sequence[Location], checkpoint_seconds: float, world: World) -> None:
         self._folders, self._seconds, self._world = folders, checkpoint_seconds, world
 
-    def get(self, key: str, with_model: bool, train: Callable[[Location], dict[str, Any]]) -> Trial:
-        """`train` is given the trial's folder, and returns its record."""
+    def get(
+        self,
+        key: str,
+        with_model: bool,
+        train: Callable[[Location], dict[str, Any]],
+        fits: Callable[[Trial], bool] = bool,
+    ) -> Trial:
+        """`train` is given the trial's folder, and returns its record. A stored trial is used only if it `fits`."""
         places = [folder / f"trials/{key}" for folder in self._folders]
         needed = [_RECORD, f"model/{MANIFEST}"] if with_model else [_RECORD]
-        done = self._world.from_leader(lambda: [all((place / name).exists() for name in needed) for place in places])
+
+        def is_done(place: Location) -> bool:
+            return all((place / name).exists() for name in needed) and fits(
+                Trial(place, load_document(place / _RECORD))
+            )
+
+        done = self._world.from_leader(lambda: list(map(is_done, places)))
         if not any(done):
             record = train(places[0])
             self._world.from_leader(lambda: save_document(places[0] / _RECORD, record))
@@ -70,9 +84,7 @@ class TrialStore:
 
     def tidy(self) -> None:
         """Remove checkpoints and the trials' models. Scores and records stay, for runs that reuse this one."""
-        run = self._folders[0]
         if self._world.leads:
-            (run / "checkpoints").delete()
-            for info in (run / "trials").files():
-                if info.base_name == MANIFEST:
-                    run.at(info.path).parent.delete()
+            discard(
+                self._folders[0], rf"checkpoints/(search-)?{_KEY}/{CHECKPOINT_FILES}|trials/{_KEY}/model/{MODEL_FILES}"
+            )

@@ -8,9 +8,9 @@ import pytest
 from pyarrow import fs
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.base import locks
+from fieldcut.pipeline.base import locks, storage
 from fieldcut.pipeline.base.storage import Location
-from fieldcut.pipeline.data.demo import demo_rows
+from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.runtime import stopping
 from tests.helpers import QUICK, model_id
 
@@ -76,3 +76,27 @@ def test_a_live_lease_refuses_and_a_dead_one_is_taken_over(s3, world):
     (folder / locks.LOCK).write_bytes(b"a job that was killed")
     with locks.locked(folder, world, "taken"):
         assert b"killed" not in (folder / locks.LOCK).read_bytes()
+
+
+def test_scores_there_join_other_partitions_and_spare_other_files(run, s3, tmp_path):
+    url, store = s3
+    run("train", f"data.path={url('clicks')}", *QUICK, out=tmp_path)
+    for shop in "ab":
+        run("predict", model_dir=tmp_path / "model", input=url(f"clicks/shop={shop}*"), output=url("daily"))
+    assert len(pq.read_table("bucket/daily", filesystem=store)) == 3000
+    pq.write_table(
+        pq.read_table("bucket/daily/shop=a", filesystem=store), "bucket/daily/shop=a/mine.parquet", filesystem=store
+    )
+    for command, keys in (("predict", {"input": url("clicks")}), ("export", {"formats": "columns"})):
+        with pytest.raises(FieldcutError, match=r"is in the way|holds other files"):
+            run(command, model_dir=tmp_path / "model", output=url("daily"), **keys)
+    assert len(pq.read_table("bucket/daily", filesystem=store)) == 3700
+
+
+def test_a_large_file_is_published_without_a_copy_request(s3, monkeypatch):
+    from moto.s3.models import S3Backend
+
+    monkeypatch.setattr(storage, "_MAX_COPY_BYTES", 100)
+    monkeypatch.delattr(S3Backend, "copy_object")
+    (large := Location.of(s3[0]("large/file"))).write_bytes(bytes(101))
+    assert large.read_bytes() == bytes(101) and len(large.parent.files()) == 1

@@ -36,7 +36,7 @@ def test_group_auc_is_the_weighted_mean_over_groups_with_both_classes(seed):
     mixed = [rows for rows in (groups == group for group in range(150)) if len(set(labels[rows])) == 2]
     aucs = [roc_auc_score(labels[rows], scores[rows], sample_weight=weights[rows]) for rows in mixed]
     expected = np.average(aucs, weights=[weights[rows].sum() for rows in mixed])
-    assert metrics.group_auc(labels, scores, weights, groups) == pytest.approx(expected)
+    assert metrics.group_auc(labels, scores, weights, groups).value == pytest.approx(expected)
 
 
 def test_auc_of_one_class_is_undefined():

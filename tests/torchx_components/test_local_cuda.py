@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from fieldcut.pipeline.data.demo import REDUNDANT, USEFUL
+from fieldcut.pipeline.clicks.demo import REDUNDANT, USEFUL
 from tests.helpers import QUICK, ROOT, assert_all_end, result_of, scores_in, shell, wait_for
 
 TORCHX = ("torchx", "run", "-s", "local_cuda")

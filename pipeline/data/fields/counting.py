@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 
 from fieldcut.pipeline.data.fields.spill import read_range, write_run
 from fieldcut.pipeline.data.fields.vocabulary import Vocabulary
-from fieldcut.pipeline.data.sources.values import as_text, plain
 from fieldcut.pipeline.runtime.world import World
 
 _RUN_ENTRIES = 2**19
@@ -27,9 +26,14 @@ class Counted:
 
 
 def count_values(
-    chunks: Iterable[tuple[int, pa.Array]], tables: int, min_count: int, max_size: int, scratch: Path, world: World
+    chunks: Iterable[tuple[int, pa.Array, pa.Array]],
+    tables: int,
+    min_count: int,
+    max_size: int,
+    scratch: Path,
+    world: World,
 ) -> list[Counted]:
-    """`chunks` are this rank's values, each with the number of its table. All ranks get the same result."""
+    """`chunks` hold a table's number, and some of this rank's values with their counts. All ranks get one result."""
     runs = [run for of_rank in world.gather(list(_spill(chunks, scratch))) for run in of_rank]
     ranges = max(-(-sum(entries for _, entries in runs) // _RUN_ENTRIES), world.size)
     distinct, common, trimmed_at = np.zeros(tables, np.int64), _COUNTS.empty_table(), _RUN_ENTRIES
@@ -49,12 +53,11 @@ def count_values(
     ]
 
 
-def _spill(chunks: Iterable[tuple[int, pa.Array]], scratch: Path) -> Iterator[tuple[Path, int]]:
+def _spill(chunks: Iterable[tuple[int, pa.Array, pa.Array]], scratch: Path) -> Iterator[tuple[Path, int]]:
     pending, entries = [], 0
-    for table, values in chunks:
-        distinct, counts = plain(values).value_counts().flatten()
+    for table, values, counts in chunks:
         table_numbers = np.full(len(counts), table, np.int32)
-        pending.append(pa.table([table_numbers, as_text(distinct), counts], schema=_COUNTS).drop_null())
+        pending.append(pa.table([table_numbers, values, counts], schema=_COUNTS).drop_null())
         entries += len(counts)
         if entries > _RUN_ENTRIES:
             pending = [_summed(pending)]

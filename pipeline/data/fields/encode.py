@@ -4,6 +4,7 @@ An encoded column has one of three types: int32, one id or -1 for none; float32,
 rows; or a list of (id, weight).
 """
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -11,28 +12,32 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fieldcut.pipeline.data.fields.lists import as_lists, split_pairs
 from fieldcut.pipeline.data.fields.schema import Field, Schema, Table
 from fieldcut.pipeline.data.fields.times import DAY, as_seconds
 from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, NULL_ID
-from fieldcut.pipeline.data.sources.hashing import hash_text
+from fieldcut.pipeline.data.sources.hashing import hash_text, hash_values, mix
 from fieldcut.pipeline.data.sources.values import (
     Array,
     BadValue,
-    as_lists,
+    Column,
     as_numbers,
     as_text,
     blaming,
     family,
+    marks,
     per_distinct,
     plain,
+    require_all_digits,
+    without_gaps,
 )
 
 # One row for null, then the hours of the day, then the days of the week.
 TIME_ROWS = 1 + 24 + 7
 _NO_ID = -1
 _CURES = {
-    "numeric": "Mend the value, or set data.fields.{}.kind=categorical.",
-    "time": "Mend the value, or set data.fields.{}.format.",
+    "numeric": "Mend the value, or set data.fields.{0}.kind=categorical.",
+    "time": "Mend the value, or set data.fields.{0}.format, or list it in data.fields.{0}.nulls.",
 }
 
 
@@ -45,10 +50,10 @@ class Bags:
     offsets: Array
 
     @classmethod
-    def of(cls, encoded: pa.Array | pa.ChunkedArray, table_rows: int) -> "Bags":
+    def of(cls, encoded: Column, table_rows: int) -> "Bags":
         encoded = plain(encoded)
         if family(encoded.type) == "list":
-            lengths, items = as_lists(encoded, None)
+            lengths, items = as_lists(encoded)
             ids, weights = (part.to_numpy() for part in items.flatten())
             return cls(ids, weights, _offsets(lengths))
         values = encoded.to_numpy()
@@ -69,35 +74,72 @@ class Bags:
 
 def encode_field(name: str, schema: Schema, rows: pa.Table) -> pa.Array:
     spec, table = schema.fields[name], schema.table_of[name]
-    with blaming(name, _CURES.get(spec.kind, "Mend the value, or change data.fields.{}.").format(name)):
-        if spec.kind == "numeric":
-            return _encode_numbers(as_numbers(rows[name]), spec)
-        if spec.kind == "time":
-            return _encode_times(as_seconds(rows[name], spec.format))
+    with blaming(name, _CURES.get(spec.kind, "Mend the value, or change data.fields.{0}.").format(name)):
+        if spec.kind == "multi":
+            return _encode_bags(name, schema, rows)
         if spec.kind == "vector":
             return _encode_vectors(rows[name], spec)
-        if spec.kind == "categorical":
-            return pa.array(_ids(rows[name], table, schema))
-        return _encode_bags(name, schema, rows)
+        if spec.kind == "categorical" and not table.knots:
+            return pa.array(_ids(id_values(name, spec, rows), table, schema))
+        values = without_nulls(rows[name], spec.nulls)
+        if spec.kind == "time":
+            return _encode_times(as_seconds(values, spec.format))
+        if schema.blends(name):
+            return pa.array(_positions(as_numbers(values), spec))
+        ids = _ids(id_values(name, spec, rows), table, schema)
+        knots = np.round(_positions(as_numbers(values, strict=spec.kind == "numeric"), spec))
+        return _lists(np.full(len(ids), 2), np.stack([knots, ids], 1).ravel(), np.ones(2 * len(ids)))
+
+
+def field_hashes(name: str, schema: Schema, rows: pa.Table, encoded: pa.Array) -> Array:
+    """A number per row that tells the field's values apart, even those that share a row of its table."""
+    spec = schema.fields[name]
+    if spec.kind == "categorical":
+        return hash_values(rows[name])
+    if spec.kind in ("numeric", "time"):
+        return np.nan_to_num(as_seconds(rows[name], spec.format, strict=False), nan=0.1).view(np.uint64)
+    bags = Bags.of(encoded, 0)
+    sums = np.cumsum(mix(mix(bags.ids) + np.asarray(bags.weights).view(np.uint32)))
+    return np.diff(np.r_[np.uint64(0), sums][bags.offsets])
+
+
+def without_nulls(values: Column, nulls: list[str] | None) -> Column:
+    """With null in place of the column's own spellings of it."""
+    if not nulls:
+        return values
+    is_null = per_distinct(values, lambda distinct: marks(pc.is_in(as_text(distinct, ()), pa.array(nulls))))
+    return values.take(pa.array(np.arange(len(values)), mask=is_null))
+
+
+def id_values(name: str, spec: Field, rows: pa.Table) -> Column:
+    """The raw values that a field looks up as ids. A number is one id however it is written."""
+    if spec.kind == "multi":
+        return raw_bags(name, dataclasses.replace(spec, weights=name if spec.weights == name else None), rows)[1]
+    values = without_nulls(rows[name], spec.nulls)
+    return pa.array(as_numbers(values, strict=False).clip(-(2**53), 2**53)) if spec.kind == "numeric" else values
 
 
 def raw_bags(name: str, spec: Field, rows: pa.Table) -> tuple[Array, pa.Array, Array | None]:
-    """A field's lengths, items and weights, with only the last `max_length` items of each row."""
-    lengths, items = as_lists(rows[name], spec.delimiter)
-    weights = None
-    if spec.weights:
+    """A field's lengths, items and weights, without its padding and with only the last `max_length` items of a row."""
+    (lengths, items), weights = as_lists(rows[name], spec.delimiter), None
+    if spec.weights == name:
+        items, weights = split_pairs(items)
+    elif spec.weights:
         weight_lengths, weight_items = as_lists(rows[spec.weights], spec.delimiter)
-        weights = as_numbers(weight_items)
-        if not np.array_equal(weight_lengths, lengths) or not np.isfinite(weights).all():
-            raise BadValue(f"each item needs exactly one finite weight in '{spec.weights}'")
+        weights = as_numbers(weight_items) if np.array_equal(weight_lengths, lengths) else np.full(len(items), np.nan)
+    kept, row_of_item = np.ones(len(items), bool), np.repeat(np.arange(len(lengths)), lengths)
+    if spec.nulls:
+        kept = per_distinct(items, lambda distinct: marks(as_text(distinct, spec.nulls or ()).is_valid()))
+        lengths = np.bincount(row_of_item[kept], minlength=len(lengths))
     if spec.max_length and lengths.max(initial=0) > spec.max_length:
-        kept = np.repeat(np.cumsum(lengths), lengths) - np.arange(len(items)) <= spec.max_length
-        lengths, items = np.minimum(lengths, spec.max_length), items.filter(kept)
-        weights = None if weights is None else weights[kept]
-    return lengths, items, weights
+        kept &= np.cumsum(lengths)[row_of_item] - np.cumsum(kept) < spec.max_length
+        lengths = np.minimum(lengths, spec.max_length)
+    if weights is not None and not np.isfinite(weights := weights[kept]).all():
+        raise BadValue(f"each item needs exactly one finite weight in '{spec.weights}'")
+    return lengths, items.filter(kept), weights
 
 
-def raw_vectors(values: pa.Array | pa.ChunkedArray, delimiter: str | None, length: int | None) -> tuple[Array, Array]:
+def raw_vectors(values: Column, delimiter: str | None, length: int | None) -> tuple[Array, Array]:
     """Which rows have a vector, and those vectors as a matrix."""
     lengths, items = as_lists(values, delimiter)
     present = lengths > 0
@@ -107,15 +149,17 @@ def raw_vectors(values: pa.Array | pa.ChunkedArray, delimiter: str | None, lengt
     return present, as_numbers(items).reshape(-1, length)
 
 
-def _ids(values: pa.Array | pa.ChunkedArray, table: Table, schema: Schema) -> Array:
+def _ids(values: Column, table: Table, schema: Schema) -> Array:
     def convert(distinct: pa.Array) -> Array:
-        text = as_text(distinct)
         if table.ids == "vocabulary":
-            return schema.vocabularies[table.name].ids(text)
+            ids = schema.vocabularies[table.name].ids(distinct)
+            return np.where(ids == NULL_ID, ids, ids + table.knots)
+        require_all_digits(distinct)
         if table.ids == "given":
-            return _given_ids(text, table)
+            return _given_ids(without_gaps(as_text(distinct)), table)
+        text = as_text(distinct, ())
         buckets = (hash_text(text) % np.uint64(table.num_embeddings - FIRST_ID)).astype(np.int32) + FIRST_ID
-        return np.where(text.is_null().to_numpy(zero_copy_only=False), NULL_ID, buckets)
+        return np.where(marks(text.is_null()), NULL_ID, buckets)
 
     if table.ids == "given" and pa.types.is_integer(values.type):
         low, high = pc.min_max(values).as_py().values()
@@ -147,11 +191,11 @@ def _encode_bags(name: str, schema: Schema, rows: pa.Table) -> pa.Array:
     return _lists(lengths, ids, weights)
 
 
-def _encode_numbers(numbers: Array, spec: Field) -> pa.Array:
+def _positions(numbers: Array, spec: Field) -> Array:
     """Knot k has row k + 1. Between knots the position is linear in asinh, so a long tail does not crush the rest."""
     knots = np.arcsinh(spec.knots or [0.0])
     positions = np.interp(np.arcsinh(numbers), knots, np.arange(1, len(knots) + 1))
-    return pa.array(np.where(np.isnan(numbers), NULL_ID, positions).astype(np.float32))
+    return np.where(np.isnan(numbers), NULL_ID, positions).astype(np.float32)
 
 
 def _encode_times(seconds: Array) -> pa.Array:

@@ -1,7 +1,8 @@
 """Fit a schema to training rows: knots, vocabularies and table sizes."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,49 +11,73 @@ import pyarrow as pa
 from fieldcut import FieldcutError
 from fieldcut.configs.data_settings import DataSettings, FieldSettings
 from fieldcut.pipeline.data.fields.counting import count_values
-from fieldcut.pipeline.data.fields.encode import TIME_ROWS, raw_bags, raw_vectors
+from fieldcut.pipeline.data.fields.encode import TIME_ROWS, id_values, raw_vectors, without_nulls
 from fieldcut.pipeline.data.fields.schema import MAX_LIST_LENGTH, MAX_TABLE_BYTES, Field, Schema, Table, table_name
 from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID
-from fieldcut.pipeline.data.sources.values import Array, as_numbers, as_text, blaming
-from fieldcut.pipeline.data.splits.split import Task
+from fieldcut.pipeline.data.sources.values import Array, BadValue, as_numbers, as_text, blaming, plain
 from fieldcut.pipeline.runtime.world import World
 
 _ID_KINDS = ("categorical", "multi")
 _DEFAULT_MAX_LENGTH = 100
 
 
+def fit_field(name: str, given: FieldSettings, values: pa.Array, knots: int, own: Table | None) -> Field:
+    """`own` is the table that a team brought for it."""
+    kind, nulls = str(given.kind), given.nulls or None
+    if kind not in _ID_KINDS and (given.table or given.buckets or given.weights or own):
+        raise FieldcutError(f"'{name}' is {kind}, but only ids can have a shared table, buckets or weights.")
+    with blaming(name, f"Mend the value, or set data.fields.{name}.kind."):
+        if kind == "numeric" or (given.both and kind == "categorical"):
+            numbers = as_numbers(without_nulls(values, nulls), strict=kind == "numeric")
+            return Field(kind, knots=_knots(numbers, knots), nulls=nulls)
+        if kind == "vector":
+            vectors = np.ma.masked_invalid(raw_vectors(values, given.delimiter, None)[1])
+            _check_length(name, vectors.shape[1])
+            mean, scale = vectors.mean(axis=0).filled(0), vectors.std(axis=0).filled(1)
+            return Field(kind, given.delimiter, mean=mean.tolist(), scale=np.where(scale > 0, scale, 1).tolist())
+        if kind == "multi":
+            max_length = given.max_length or (MAX_LIST_LENGTH if own else _DEFAULT_MAX_LENGTH)
+            _check_length(name, max_length)
+            pooling = given.pooling or (own.pooling.lower() if own else "mean")
+            return Field(kind, given.delimiter, pooling, given.weights, max_length, nulls=nulls)
+        as_text(values[:1])  # Fails now, by name, if the column's type cannot be an id.
+    return Field(kind, format=given.format if kind == "time" else None, nulls=nulls)
+
+
 def outline_schema(
-    inferred: Mapping[str, FieldSettings], sample: pa.Table, settings: DataSettings, own: Schema | None
+    fields: dict[str, Field], given: Mapping[str, FieldSettings], width: int, own: Schema | None
 ) -> Schema:
     """Everything but the vocabularies. `own` holds the tables that a team brought."""
-    own_tables = own.table_of if own else {}
-    fields: dict[str, Field] = {}
     members: dict[str, list[str]] = {}
-    for name, given in inferred.items():
-        with blaming(name, f"Mend the value, or set data.fields.{name}.kind."):
-            fields[name] = _fit_field(name, given, sample, settings, own_tables.get(name))
-        if name not in own_tables:
-            members.setdefault(given.table or name, []).append(name)
-    tables = [_new_table(shared, names, fields, inferred, settings) for shared, names in members.items()]
+    for name in fields:
+        if not (own and name in own.table_of):
+            members.setdefault(given[name].table or name, []).append(name)
+    tables = [_new_table(shared, names, fields, given, width) for shared, names in members.items()]
     return Schema(fields, [*(own.tables if own else []), *tables])
 
 
 def with_vocabularies(
-    outline: Schema, tasks: Sequence[Task], settings: DataSettings, scratch: Path, world: World
+    outline: Schema,
+    read: Callable[[list[str]], Iterable[pa.Table]],
+    settings: DataSettings,
+    scratch: Path,
+    world: World,
 ) -> tuple[Schema, dict[str, int]]:
     """The finished schema, and the number of distinct training values of each table that has a vocabulary.
 
+    `read` gives columns of this rank's training rows.
     A vocabulary that the outline already has keeps its ids, and grows unless it was shrunk to a budget.
     """
     wanting = [table for table in outline.tables if table.ids == "vocabulary" and not table.shrunk]
     names = [(number, name) for number, table in enumerate(wanting) for name in table.feature_names]
 
-    def chunks() -> Iterator[tuple[int, pa.Array]]:
-        for task in world.share([task for task in tasks if names and "train" in task.splits]):
-            for _, _, rows in task.read([name for _, name in names], ["train"]):
-                for number, name in names:
-                    spec = dataclasses.replace(outline.fields[name], weights=None)
-                    yield number, raw_bags(name, spec, rows)[1] if spec.kind == "multi" else rows[name]
+    def chunks() -> Iterator[tuple[int, pa.Array, pa.Array]]:
+        for rows in read([name for _, name in names]) if names else ():
+            for number, name in names:
+                # Encoding meets a bad value again, and names it along with those of the other columns.
+                with suppress(BadValue, pa.ArrowException):
+                    distinct, counts = plain(id_values(name, outline.fields[name], rows)).value_counts().flatten()
+                    yield number, as_text(distinct, ()), counts
 
     counts = count_values(chunks(), len(wanting), settings.min_count, settings.max_vocabulary, scratch, world)
     counted = {table.name: count for table, count in zip(wanting, counts, strict=True)}
@@ -63,7 +88,7 @@ def with_vocabularies(
             count.vocabulary if earlier is None else earlier.grown(count.vocabulary, settings.max_vocabulary)
         )
     tables = [
-        dataclasses.replace(table, num_embeddings=FIRST_ID + len(vocabularies[table.name]))
+        dataclasses.replace(table, num_embeddings=table.unseen_id + 1 + len(vocabularies[table.name]))
         if table.name in counted
         else table
         for table in outline.tables
@@ -81,28 +106,6 @@ def check_sizes(schema: Schema) -> None:
                 f"{table.embedding_dim}, past the limit of {MAX_TABLE_BYTES >> 30} GiB and 2^31 rows. "
                 "Give it fewer rows or a smaller width."
             )
-
-
-def _fit_field(name: str, given: FieldSettings, sample: pa.Table, settings: DataSettings, own: Table | None) -> Field:
-    kind = str(given.kind)
-    if kind not in _ID_KINDS and (given.table or given.buckets or given.weights or own):
-        raise FieldcutError(f"'{name}' is {kind}, but only ids can have a shared table, buckets or weights.")
-    if kind == "numeric":
-        return Field(kind, knots=_knots(as_numbers(sample[name]), settings.knots))
-    if kind == "time":
-        return Field(kind, format=given.format)
-    if kind == "vector":
-        vectors = np.ma.masked_invalid(raw_vectors(sample[name], given.delimiter, None)[1])
-        _check_length(name, vectors.shape[1])
-        mean, scale = vectors.mean(axis=0).filled(0), vectors.std(axis=0).filled(1)
-        return Field(kind, given.delimiter, mean=mean.tolist(), scale=np.where(scale > 0, scale, 1).tolist())
-    if kind == "multi":
-        max_length = given.max_length or (MAX_LIST_LENGTH if own else _DEFAULT_MAX_LENGTH)
-        _check_length(name, max_length)
-        pooling = given.pooling or (own.pooling.lower() if own else "mean")
-        return Field(kind, given.delimiter, pooling, given.weights, max_length)
-    as_text(sample[name][:1])  # Fails now, by name, if the column's type cannot be an id.
-    return Field(kind)
 
 
 def _check_length(name: str, length: int) -> None:
@@ -127,7 +130,7 @@ def _new_table(
     names: list[str],
     fields: Mapping[str, Field],
     given: Mapping[str, FieldSettings],
-    settings: DataSettings,
+    width: int,
 ) -> Table:
     def agreed(option: str) -> int | None:
         values = {getattr(given[name], option) for name in names} - {None}
@@ -136,8 +139,9 @@ def _new_table(
         return values.pop() if values else None
 
     specs, buckets = [fields[name] for name in names], agreed("buckets")
-    if all(spec.kind in _ID_KINDS for spec in specs):
-        rows, ids = FIRST_ID + (buckets or 0), "hash" if buckets else "vocabulary"
+    knots = max(len(specs[0].knots or []), 1) if given[names[0]].both and specs[0].knots is not None else 0
+    if knots or all(spec.kind in _ID_KINDS for spec in specs):
+        rows, ids = FIRST_ID + (buckets or knots), "hash" if buckets else "vocabulary"
     elif len(names) > 1:
         raise FieldcutError(f"{', '.join(names)} share a table, so each must be categorical or multi.")
     else:
@@ -149,4 +153,4 @@ def _new_table(
         rows, ids = sizes[specs[0].kind], "computed"
     # The mean of one id is that id, so single-valued fields fit either pooling.
     pooling = "MEAN" if {spec.pooling for spec in specs} - {None} == {"mean"} else "SUM"
-    return Table(table_name(shared), rows, agreed("width") or settings.width, names, pooling, ids=ids)
+    return Table(table_name(shared), rows, agreed("width") or width, names, pooling, ids=ids, knots=knots)

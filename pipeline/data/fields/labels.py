@@ -5,13 +5,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fieldcut.configs.data_settings import DataSettings
-from fieldcut.pipeline.data.sources.values import Array, BadValue, as_numbers, as_text, blaming, family, per_distinct
+from fieldcut.pipeline.data.sources.values import (
+    NULL_MARKERS,
+    Array,
+    BadValue,
+    as_numbers,
+    as_text,
+    blaming,
+    per_distinct,
+)
 
 
 def read_labels(rows: pa.Table, settings: DataSettings) -> Array:
     """0 or 1 for every row."""
     values = rows[settings.label]
-    with blaming(settings.label, "Name the positive value with data.positive=, or cut with data.threshold=."):
+    cure = "Name the positive value with data.positive=, or cut with data.threshold=."
+    with blaming(settings.label, cure if settings.positive is None else "Spell each label one way."):
         if settings.positive is not None:
             numbers = per_distinct(values, lambda distinct: _equal_to(distinct, str(settings.positive)))
         elif settings.threshold is not None:
@@ -43,7 +52,17 @@ def negative_weight(settings: DataSettings, split: str) -> float:
 
 
 def _equal_to(values: pa.Array, positive: str) -> Array:
-    text = as_text(values)
-    if family(values.type) == "string":
-        text = pc.utf8_trim_whitespace(text)
-    return as_numbers(pc.equal(text, as_text(pa.array([positive]))[0]))
+    """Words such as `none` and `-` can be real negative labels."""
+    text, wanted = (
+        as_text(values, [*NULL_MARKERS, "NA", "N/A", "n/a", "?"]),
+        as_text(pa.array([positive]), ())[0].as_py(),
+    )
+    for label in set(text.drop_null().to_pylist()) - {wanted}:
+        if _gist(label) == _gist(wanted or ""):
+            raise BadValue(f"'{label}' is almost the positive value, '{positive}', and would count as a negative")
+    return as_numbers(pc.equal(text, wanted))
+
+
+def _gist(label: str) -> str:
+    label = label.casefold().strip(" .'\"")
+    return "1" if label in ("true", "yes", "y", "t", "+1") else label

@@ -10,14 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fieldcut.configs.data_settings import DataSettings
-from fieldcut.pipeline.data.fields.encode import Bags, encode_field, raw_bags
+from fieldcut.pipeline.data.fields.encode import Bags, encode_field, id_values
 from fieldcut.pipeline.data.fields.labels import read_labels
-from fieldcut.pipeline.data.fields.schema import Schema
-from fieldcut.pipeline.data.fields.vocabulary import NULL_ID, UNSEEN_ID
+from fieldcut.pipeline.data.fields.leaks import LEAK_AUC
+from fieldcut.pipeline.data.fields.schema import Schema, Table
+from fieldcut.pipeline.data.fields.vocabulary import NULL_ID
 from fieldcut.pipeline.data.sources.values import Array, as_numbers, as_text
 from fieldcut.selection.metrics import Estimate, auc
 
-LEAK_AUC = 0.97
+_LEAK = "gives away the label"
 _MIN_ROWS_PER_CLASS = 10
 
 
@@ -35,8 +36,24 @@ class FieldProfile:
     flags: list[str] = field(default_factory=list)
 
     @property
-    def leaks(self) -> bool:
-        return (self.auc_alone or 0) >= LEAK_AUC
+    def leak(self) -> str | None:
+        return next((flag for flag in self.flags if flag.startswith(_LEAK)), None)
+
+    @property
+    def idle(self) -> str | None:
+        """Why the field can tell nothing about any row, if that is so."""
+        return (
+            "constant"
+            if "constant" in self.flags
+            else "row id"
+            if "row id" in self.flags and not self.null_share
+            else None
+        )
+
+    def flag_leak(self, reason: str, has_knots: bool) -> None:
+        """Ids that later rows do not have cannot leak into them."""
+        if not self.leak and (has_knots or (self.unseen_share or 0) < 0.9):
+            self.flags.append(f"{_LEAK} ({reason})")
 
 
 def profile_fields(
@@ -53,12 +70,12 @@ def profile_fields(
         values = _values(name, schema, train)
         in_sample = None if values is None else pc.count_distinct(values).as_py()
         distinct = distinct_in_table.get(table.name, in_sample) if len(table.feature_names) == 1 else in_sample
-        unseen, alone = bags["valid"].ids == UNSEEN_ID, _auc_alone(bags, labels)
+        new, alone = unseen(bags["valid"], table), _auc_alone(bags, labels)
         profiles[name] = profile = FieldProfile(
             kind=spec.kind,
             distinct=distinct,
             null_share=null_share(bags["train"], name, schema),
-            unseen_share=float(unseen.mean()) if table.ids == "vocabulary" and len(unseen) else None,
+            unseen_share=float(new.mean()) if table.ids == "vocabulary" and len(new) else None,
             lookups=len(bags["train"].ids) / len(train),
             auc_alone=alone.value if alone else None,
             worth_alone=_worth(alone, labels["valid"].mean()),
@@ -66,7 +83,7 @@ def profile_fields(
         if distinct is not None and distinct + (profile.null_share > 0) <= 1:
             profile.flags.append("constant")
         elif (
-            spec.kind == "categorical"
+            (spec.kind == "categorical" or (table.knots and not profile.worth_alone))
             and (in_sample or 0) > 0.98 * len(train)
             and table.ids != "given"
             and (profile.unseen_share is None or profile.unseen_share > 0.98)
@@ -74,8 +91,8 @@ def profile_fields(
             profile.flags.append("row id")
         elif (original := first_with.setdefault(_pattern(bags["train"], values), name)) != name:
             profile.flags.append(f"copy of {original}")
-        if profile.leaks:
-            profile.flags.append(f"gives away the label (AUC {profile.auc_alone:.3f} alone)")
+        if (profile.auc_alone or 0) >= LEAK_AUC:
+            profile.flags.append(f"{_LEAK} (AUC {profile.auc_alone:.3f} alone)")
     return profiles
 
 
@@ -83,16 +100,21 @@ def _values(name: str, schema: Schema, rows: pa.Table) -> pa.Array | None:
     spec = schema.fields[name]
     if spec.kind == "vector":
         return None
-    if spec.kind == "numeric":
-        return pa.array(as_numbers(rows[name]), from_pandas=True)
-    return as_text(raw_bags(name, spec, rows)[1] if spec.kind == "multi" else rows[name])
+    values = id_values(name, spec, rows)
+    return pa.array(as_numbers(values), from_pandas=True) if spec.kind == "numeric" else as_text(values)
 
 
 def null_share(bags: Bags, name: str, schema: Schema) -> float:
-    filled = np.diff(bags.offsets) > 0
+    """The share of rows that look up nothing but the row for null."""
+    real = np.ones(len(bags.ids), bool)
     if schema.table_of[name].ids != "given" and schema.fields[name].kind != "vector":
-        filled[filled] = bags.ids[bags.offsets[:-1][filled]] != NULL_ID
-    return float(1 - filled.mean())
+        real = (bags.ids != NULL_ID) & (bags.weights != 0 if schema.blends(name) else True)
+    return float(np.mean(np.diff(np.r_[0, np.cumsum(real)][bags.offsets]) == 0))
+
+
+def unseen(bags: Bags, table: Table) -> Array:
+    """For each id that was looked up in a vocabulary, whether it was not there."""
+    return (bags.ids[1::2] if table.knots else bags.ids) == table.unseen_id
 
 
 def _pattern(bags: Bags, values: pa.Array | None) -> bytes:

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.base.storage import Location, digest, load_document, save_document
-from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, Vocabulary
+from fieldcut.pipeline.base.storage import Location, digest, file_name, load_document, save_document
+from fieldcut.pipeline.data.fields.vocabulary import UNSEEN_ID, Vocabulary
 from fieldcut.selection.sizes import BITS, row_size
 
 if TYPE_CHECKING:
@@ -33,12 +33,16 @@ class Field:
     knots: list[float] | None = None
     mean: list[float] | None = None
     scale: list[float] | None = None
+    nulls: list[str] | None = None
 
 
 @dataclass(frozen=True)
 class Table:
     """The first six attributes are TorchRec's. `ids` says where ids come from: a `vocabulary`, a `hash`,
-    `given` in the data, or `computed` from numbers or times. A `shrunk` table lost rows to a budget."""
+    `given` in the data, or `computed` from numbers or times. A `shrunk` table lost rows to a budget.
+
+    A table that gives both views of a column has a row for each of its `knots` before that for unseen values.
+    """
 
     name: str
     num_embeddings: int
@@ -48,6 +52,12 @@ class Table:
     data_type: str = "FP32"
     ids: str = "given"
     shrunk: bool = False
+    knots: int = 0
+
+    @property
+    def unseen_id(self) -> int:
+        """The vocabulary's rows follow it."""
+        return UNSEEN_ID + self.knots
 
     @property
     def bytes(self) -> int:
@@ -81,9 +91,13 @@ class Schema:
     @property
     def weighted(self) -> bool:
         return any(
-            spec.kind in ("numeric", "vector") or spec.weights or spec.pooling == "mean"
-            for spec in self.fields.values()
+            spec.kind == "vector" or spec.weights or spec.pooling == "mean" or self.blends(name)
+            for name, spec in self.fields.items()
         )
+
+    def blends(self, name: str) -> bool:
+        """Whether the field is a number that lies between two knots."""
+        return self.fields[name].kind == "numeric" and not self.table_of[name].knots
 
     @cached_property
     def table_of(self) -> dict[str, Table]:
@@ -114,20 +128,27 @@ class Schema:
             for kept in cut.apply(self.configs())
             if kept.name in by_name
         ]
+        return self._with_only(tables)
+
+    def _with_only(self, tables: list[Table]) -> "Schema":
+        """The fields that these tables hold, and as much of each vocabulary as they have rows for."""
+        kept = {name for table in tables for name in table.feature_names}
         vocabularies = {
-            table.name: self.vocabularies[table.name].head(table.num_embeddings - FIRST_ID)
+            table.name: self.vocabularies[table.name].head(table.num_embeddings - table.unseen_id - 1)
             for table in tables
             if table.ids == "vocabulary"
         }
-        kept = set(cut.fields)
-        fields = {name: spec for name, spec in self.fields.items() if name in kept}
-        return Schema(fields, tables, vocabularies, self.wide)
+        return Schema({k: spec for k, spec in self.fields.items() if k in kept}, tables, vocabularies, self.wide)
 
     def save(self, location: Location) -> None:
         for name, vocabulary in self.vocabularies.items():
             vocabulary.save(location.parent / _vocabulary_file(name))
         document = self._document()
-        document["tables"] += [dataclasses.asdict(twin) | {"follows": name} for name, twin in self.twins.items()]
+        document["tables"] += [
+            {key: value for key, value in vars(twin).items() if key != "knots"}
+            | {"feature_names": list(twin.feature_names), "follows": name}
+            for name, twin in self.twins.items()
+        ]
         save_document(location, document)
 
     @classmethod
@@ -150,11 +171,7 @@ class Schema:
         schema = cls(fields, tables, {name: Vocabulary.load(location.parent / file) for name, file in files.items()})
         schema._check(location)
         # The file may have been edited to drop a table or to lower its rows.
-        return cls(
-            {name: spec for name, spec in fields.items() if name in schema.table_of},
-            tables,
-            {t.name: schema.vocabularies[t.name].head(t.num_embeddings - FIRST_ID) for t in tables if t.name in files},
-        )
+        return schema._with_only(tables)
 
     def _check(self, location: Location) -> None:
         problems = [
@@ -165,6 +182,8 @@ class Schema:
         for table in self.tables:
             if (table.ids == "vocabulary") != (table.name in self.vocabularies):
                 problems.append(f"table '{table.name}' must have both `ids: vocabulary` and a vocabulary file")
+            if table.ids == "vocabulary" and table.num_embeddings <= table.unseen_id:
+                problems.append(f"table '{table.name}' needs more than {table.unseen_id} rows")
             for name in table.feature_names:
                 if self.fields and name not in self.fields:
                     problems.append(f"'{name}' has a table but no entry under `fields`")
@@ -174,7 +193,7 @@ class Schema:
     def _document(self) -> dict[str, Any]:
         return {
             "tables": [
-                dataclasses.asdict(table)
+                {key: value for key, value in vars(table).items() if value or key != "knots"}
                 | ({"vocabulary": _vocabulary_file(table.name)} if table.ids == "vocabulary" else {})
                 for table in self.tables
             ],
@@ -192,18 +211,16 @@ def table_name(name: str) -> str:
 
 
 def _vocabulary_file(table: str) -> str:
-    return f"vocabularies/{table}.parquet"
+    return f"vocabularies/{file_name(table)}.parquet"
 
 
 def _table(entry: dict[str, Any]) -> Table:
     entry.setdefault("feature_names", [entry["name"]])
     table = Table(**entry | {key: entry[key].upper() for key in ("pooling", "data_type") if key in entry})
-    if not re.fullmatch(r"[\w-]+", table.name):
-        raise ValueError(f"the name '{table.name}' may hold only letters, digits, _ and -")
     if not all(type(size) is int and size > 0 for size in (table.num_embeddings, table.embedding_dim)):
         raise ValueError(f"the sizes of '{table.name}' must be whole numbers above 0")
     if table.pooling not in ("SUM", "MEAN") or table.data_type not in BITS:
         raise ValueError(f"'{table.name}' must pool by SUM or MEAN, with a data_type among {', '.join(BITS)}")
     if not isinstance(table.feature_names, list) or not table.feature_names:
         raise ValueError(f"the feature_names of '{table.name}' must be a list")
-    return dataclasses.replace(table, feature_names=[str(name) for name in table.feature_names])
+    return dataclasses.replace(table, name=str(table.name), feature_names=[str(name) for name in table.feature_names])

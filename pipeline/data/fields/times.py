@@ -6,107 +6,126 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fieldcut.pipeline.data.sources.values import (
-    NUMBER_PATTERN,
-    Array,
-    BadValue,
-    as_numbers,
-    as_text,
-    family,
-    per_distinct,
-    plain,
-    without_missing_words,
-)
+from fieldcut.pipeline.data.sources import values as raw
+from fieldcut.pipeline.data.sources.values import Array, BadValue, Column, as_numbers, family, matches
 
-DAY = 86_400
+DAY, _END_OF_9999 = 86_400, 253_402_300_800
 # Timestamps, dates, ISO 8601 text, or seconds to nanoseconds since 1970.
 STANDARD = "standard"
 # Days since 30 December 1899.
 SPREADSHEET = "spreadsheet"
+# A column holds times if no more than this share of its values are something else.
+STRAY_SHARE = 0.05
 _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "ds", "day", "hour", "at", "epoch", "pt"}
-_ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d+)?)?)?(Z| ?UTC|[-+]\d\d(:?\d\d)?)?)?$"
-_MONTH_DAY = r"(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
-_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_WRITTEN = {
-    "%Y/%m/%d": r"^\d{4}/\d\d?/\d\d?$",
-    "%d.%m.%Y": r"^[0-3]?\d\.[01]?\d\.(19|20)\d\d$",
-    "%d %b %Y": rf"^\d\d? {_MONTH} \d{{4}}$",
-    "%d-%b-%Y": rf"^\d\d?-{_MONTH}-\d{{4}}$",
-    "%d-%b-%y": rf"^\d\d?-{_MONTH}-\d\d$",
-    "%b %d, %Y": rf"^{_MONTH} \d\d?, \d{{4}}$",
+_ZONE = r" ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)"
+_ISO = rf"^\d{{4}}-[01]\d-[0-3]\d([T ]\d\d(:\d\d(:\d\d(\.\d+)?)?)?({_ZONE})?)?$"
+_CLOCKS = ("", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S %z", " %H:%M:%S%z")
+_PARTS = {"Y": r"\d{4}", "y": r"\d\d", "m": "(0?[1-9]|1[0-2])", "d": r"(0?[1-9]|[12]\d|3[01])", "b": "[A-Za-z]{3,9}"}
+_CLEAR = ("%Y/%m/%d", "%Y-%m-%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y")
+# Only a day past the 12th tells these apart.
+_EITHER = ("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d/%m/%y", "%m/%d/%y")
+_MONTH_DAY, _HOUR = r"(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3])"
+_NUMERIC = {
+    "%Y%m%d": rf"^(19\d\d|20\d\d|9999){_MONTH_DAY}$",
+    "%y%m%d%H": rf"^\d\d{_MONTH_DAY}{_HOUR}$",
+    "%Y%m%d%H%M%S": rf"^(20\d\d|9999){_MONTH_DAY}\d{{6}}$",
+    SPREADSHEET: r"^[34]\d{4}(\.\d+)?$",
+    "%Y%m%d%H": rf"^20[0-2]\d{_MONTH_DAY}{_HOUR}$",
 }
-_COMPACT = {
-    "%Y%m%d": rf"^(19|20)\d\d{_MONTH_DAY}$",
-    "%y%m%d%H": rf"^\d\d{_MONTH_DAY}([01]\d|2[0-3])$",
-    "%Y%m%d%H": rf"^20\d\d{_MONTH_DAY}([01]\d|2[0-3])$",
-    "%Y%m%d%H%M%S": rf"^20\d\d{_MONTH_DAY}\d{{6}}$",
+_PATTERNS = {STANDARD: _ISO, **_NUMERIC} | {
+    form: "^" + re.sub("%(.)", lambda part: _PARTS[part[1]], form.replace(".", r"\.")) + r"( \d\d?:\d\d.*)?$"
+    for form in (*_CLEAR, *_EITHER)
 }
 
 
-def name_words(name: str) -> set[str]:
+def name_words(name: str) -> list[str]:
     """`unixReviewTime` and `unix_review_time` give the same words."""
-    return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)}
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
-def time_format(name: str, values: pa.Array | pa.ChunkedArray, declared: bool = False) -> str | None:
+def time_format(name: str, values: Column, declared: bool = False) -> str | None:
     """How to read the values as times, or None. Numbers count only if `declared`, or if the name suggests it."""
-    kind = family(values.type)
-    if kind == "time":
-        return STANDARD
-    if kind not in ("string", "number"):
-        return None
-    text = without_missing_words(as_text(plain(values).unique())).drop_null()
-    if _all_match(text, _ISO):
-        return STANDARD
-    if written := next((form for form, pattern in _WRITTEN.items() if _all_match(text, pattern)), None):
-        return written
-    if _all_match(text, r"^(\d\d?[/.-]\d\d?[/.-]\d{4}|\d\d?/\d\d?/\d\d|\d{4}/\d\d?/\d\d?)([ T]\d\d?:\d\d.*)?$"):
+    kind, words = family(values.type), set(name_words(name))
+    may_be_numbers = declared or words & _TIME_WORDS
+    if kind != "string" and not (kind == "number" and may_be_numbers):
+        return STANDARD if kind == "time" else None
+    text = raw.without_gaps(raw.as_text(values)).drop_null()
+
+    def fitting(*forms: str) -> list[str]:
+        # The first few values rule out most columns.
+        found = {
+            form: matches(text, _PATTERNS[form]).mean() for form in forms if matches(text[:64], _PATTERNS[form]).any()
+        }
+        return [form for form, share in found.items() if share == max(found.values()) >= 1 - STRAY_SHARE]
+
+    if len(either := fitting(*_EITHER)) > 1:
         raise BadValue(f"'{text[0]}' looks like a date, but the order of its day and month is not certain")
-    if not (declared or name_words(name) & _TIME_WORDS) or not _all_match(text, NUMBER_PATTERN):
-        return None
-    if compact := next((form for form, pattern in _COMPACT.items() if _all_match(text, pattern)), None):
-        return compact
-    if name_words(name) & {"date", "datetime"} and _all_match(text, r"^[34]\d{4}(\.\d+)?$"):
-        return SPREADSHEET
-    seconds = _epoch_seconds(as_numbers(text))
-    return STANDARD if ((seconds > 3e8) & (seconds < 4.2e9)).all() else None
+    if (written := fitting(STANDARD, *_CLEAR) or either) or not may_be_numbers or not len(text):
+        return written[0] if written else None
+    if compact := fitting(
+        *(form for form in _NUMERIC if form != SPREADSHEET or words & {"date", "datetime", "timestamp"})
+    ):
+        return compact[0]
+    seconds = _epoch_seconds(as_numbers(text, strict=False))
+    return STANDARD if np.mean((seconds > 3e8) & (seconds < 4.2e9)) >= 1 - STRAY_SHARE else None
 
 
-def as_seconds(values: pa.Array | pa.ChunkedArray, form: str | None) -> Array:
-    """Nulls become NaN. With no `form`, the values are plain numbers that only give an order."""
-    values = plain(values)
+def as_seconds(values: Column, form: str | None, strict: bool = True) -> Array:
+    """Nulls become NaN, and so does what is no time unless `strict`. With no `form`, numbers only give an order."""
+    values = raw.plain(values)
     if family(values.type) == "time":
         return as_numbers(values.cast(pa.timestamp("us"), safe=False).cast(pa.int64())) / 1e6
     if form is None:
-        return as_numbers(values)
-    if form == SPREADSHEET:
-        return np.round((as_numbers(values) - 25_569) * DAY)
+        return as_numbers(values, strict)
     if form == STANDARD and family(values.type) == "number":
-        return _epoch_seconds(as_numbers(values))
-    return per_distinct(values, lambda distinct: _parse(without_missing_words(as_text(distinct)), form))
+        numbers = as_numbers(values)
+        if not ((numbers < 1e8) | ((numbers > 2e9) & (numbers < 2.1e9)) | ((numbers > 2e13) & (numbers < 1e14))).any():
+            return _epoch_seconds(numbers)  # None of them can be a date written in digits.
+    return raw.per_distinct(values, lambda each: _parse(raw.without_gaps(raw.as_text(each)), form, strict))
 
 
 def day_names(days: Array) -> Array:
     return days.astype("datetime64[D]").astype(str)
 
 
-def _parse(text: pa.Array, form: str) -> Array:
+def _parse(text: pa.Array, form: str, strict: bool) -> Array:
+    """Each value by `form` if that fits it, else by any spelling that cannot be misread, else as a count from 1970."""
+    seconds, left = np.full(len(text), np.nan), np.flatnonzero(raw.marks(text.is_valid()))
+    # One time in a hundred from the year 2033 looks like a date with its hour, so that needs all the values.
+    hourly = len(left) > 1 and matches(text.drop_null(), _NUMERIC["%Y%m%d%H"]).all()
+    for each in (form, STANDARD, *_CLEAR, *list(_NUMERIC)[: None if hourly else -1]):
+        if len(rows := left[matches(text.take(left), _PATTERNS.get(each, ""))] if len(left) else left):
+            seconds[rows] = _read(text.take(rows), each)
+            left = left[np.isnan(seconds[left])]
+    numbers = as_numbers(text.take(left), strict=False)
+    seconds[left] = _spreadsheet_seconds(numbers) if form == SPREADSHEET else _epoch_seconds(numbers)
+    if strict and np.isnan(numbers).any():
+        raise BadValue(f"'{text[left[np.isnan(numbers)][0]]}' is not a time")
+    return seconds
+
+
+def _read(text: pa.Array, form: str) -> Array:
+    if form == SPREADSHEET:
+        return _spreadsheet_seconds(as_numbers(text))
     if form != STANDARD:
-        return as_seconds(pc.strptime(text, form, "s"), form)
-    if _all_match(text.drop_null(), NUMBER_PATTERN):
-        return _epoch_seconds(as_numbers(text))
-    text = pc.replace_substring_regex(text, r" ?UTC$", "Z")
-    zoned = pc.match_substring_regex(text, r"[T ].*(Z|[-+]\d\d(:?\d\d)?)$")
-    with_zone = pc.if_else(zoned, text, None).cast(pa.timestamp("ns", "UTC"))
-    without_zone = pc.if_else(zoned, None, text).cast(pa.timestamp("ns"))
+        whole = pc.replace_substring_regex(text, r"(:\d\d)\.\d+| ?(Z|UTC|GMT)$", r"\1") if form in _PATTERNS else text
+        forms = [form + clock for clock in _CLOCKS] if form in (*_CLEAR, *_EITHER) else [form]
+        return as_seconds(pc.coalesce(*(pc.strptime(whole, each, "s", error_is_null=True) for each in forms)), form)
+    # Microseconds reach the year 9999, and nanoseconds do not.
+    if matches(text, r"\.\d{7}|UTC|GMT| [-+Z]").any():
+        text = pc.replace_substring_regex(text, r"(\.\d{6})\d+| ([-+Z])", r"\1\2")
+        text = pc.replace_substring_regex(text, " ?(UTC|GMT)", "Z")
+    zoned = matches(text, rf"[T ].*{_ZONE}$")
+    with_zone = pc.if_else(zoned, text, None).cast(pa.timestamp("us", "UTC"))
+    without_zone = pc.if_else(zoned, None, text).cast(pa.timestamp("us"))
     return np.fmax(as_seconds(with_zone, form), as_seconds(without_zone, form))
 
 
+def _spreadsheet_seconds(days: Array) -> Array:
+    return np.round((days - 25_569) * DAY)
+
+
 def _epoch_seconds(numbers: Array) -> Array:
-    """Each value's size tells its unit: seconds stay below 1e11 until the year 5138."""
-    return numbers / 1000.0 ** np.digitize(np.abs(numbers), [1e11, 1e14, 1e17])
-
-
-def _all_match(text: pa.Array, pattern: str) -> bool:
-    # The first few values rule out most columns.
-    return all(pc.all(pc.match_substring_regex(part, pattern)).as_py() for part in (text[:16], text))
+    """Each value's size tells its unit: seconds stay below 1e11 until the year 5138, but for "no end" in 9999."""
+    seconds = numbers / 1000.0 ** np.digitize(np.abs(numbers), [1e11, 1e14, 1e17])
+    return np.where(np.abs(1000 * seconds - _END_OF_9999) <= 2 * DAY, 1000 * seconds, seconds)

@@ -11,7 +11,17 @@ import pyarrow.parquet as pq
 from fieldcut import FieldcutError
 from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.data.sources.hashing import hash_text
-from fieldcut.pipeline.data.sources.values import Array, plain
+from fieldcut.pipeline.data.sources.values import (
+    Array,
+    Column,
+    as_text,
+    marks,
+    matches,
+    plain,
+    require_all_digits,
+    spelled,
+    without_gaps,
+)
 
 NULL_ID, UNSEEN_ID, FIRST_ID = 0, 1, 2
 
@@ -43,28 +53,63 @@ class Vocabulary:
 
     def grown(self, newer: "Vocabulary", max_size: int) -> "Vocabulary":
         """Every value keeps its id and gains its newer count. New values follow, as far as there is room."""
-        ids, counts = self.ids(newer._values), self.entries["count"].to_numpy().copy()
+        ids, counts = self._exact.find(newer._values) + FIRST_ID, self.entries["count"].to_numpy().copy()
         counts[ids[ids >= FIRST_ID] - FIRST_ID] += newer.entries["count"].to_numpy()[ids >= FIRST_ID]
         added = newer.entries.filter(ids < FIRST_ID).slice(0, max(0, max_size - len(self)))
         return Vocabulary(pa.concat_tables([pa.table({"value": self._values, "count": counts}), added]))
 
-    def ids(self, text: pa.LargeStringArray) -> Array:
-        ids = np.full(len(text), UNSEEN_ID, np.int32)
-        if len(self):
-            # Arrow's own lookup would rebuild a hash table of the whole vocabulary on every call.
-            order, hashes = self._index
-            nearest = order[np.searchsorted(hashes, hash_text(text)).clip(max=len(self) - 1)]
-            found = pc.equal(self._values.take(nearest), text).fill_null(False).to_numpy(zero_copy_only=False)
-            ids[found] = nearest[found] + FIRST_ID
-        ids[text.is_null().to_numpy(zero_copy_only=False)] = NULL_ID
-        return ids
+    def ids(self, values: Column) -> Array:
+        """A value that is not there as it stands may be there in another spelling, or be a word for null."""
+        require_all_digits(values := plain(values))
+        text = spelled(values)
+        ids = self._exact.find(text)
+        if len(missing := np.flatnonzero(ids < 0)):
+            text = text.take(missing)
+            found = self._exact.find(loose := _loose(text))
+            if len(self._respelled[0]):
+                found = np.where(found < 0, np.r_[self._respelled[0], -1][self._respelled[1].find(loose)], found)
+            is_null = marks(without_gaps(text).is_null())
+            ids[missing] = np.where(found < 0, np.where(is_null, NULL_ID, UNSEEN_ID) - FIRST_ID, found)
+        return ids + FIRST_ID
 
     @cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(hash_text(self._values).tobytes()).hexdigest()
 
     @cached_property
-    def _index(self) -> tuple[Array, Array]:
-        hashes = hash_text(self._values)
-        order = np.argsort(hashes)
-        return order.astype(np.int32), hashes[order]
+    def _exact(self) -> "_Index":
+        return _Index(self._values)
+
+    @cached_property
+    def _respelled(self) -> tuple[Array, "_Index"]:
+        """The places of the values whose loose spelling is another, and those spellings."""
+        loose = _loose(self._values)
+        places = np.flatnonzero(marks(pc.not_equal(loose, self._values)))
+        return places, _Index(loose.take(places))
+
+
+class _Index:
+    """Arrow's own lookup would rebuild a hash table of the whole vocabulary on every call."""
+
+    def __init__(self, values: pa.LargeStringArray) -> None:
+        hashes = hash_text(values)
+        self._values, self._order = values, np.argsort(hashes, kind="stable").astype(np.int32)
+        self._hashes = hashes[self._order]
+
+    def find(self, text: pa.LargeStringArray) -> Array:
+        """Each value's place, or -1."""
+        if not len(self._order):
+            return np.full(len(text), -1, np.int32)
+        nearest = self._order[np.searchsorted(self._hashes, hash_text(text)).clip(max=len(self._order) - 1)]
+        return np.where(marks(pc.equal(self._values.take(nearest), text)), nearest, -1)
+
+
+def _loose(text: pa.LargeStringArray) -> pa.LargeStringArray:
+    """One spelling for the ways in which formats write the same boolean, UUID or timestamp."""
+    text = as_text(text)
+    if (odd := matches(text, r"^(true|false|[[:xdigit:]]{8}-[-[:xdigit:]]{27}|\d{4}-\d\d-\d\d[T ].*)$")).any():
+        respelled = pc.ascii_lower(text.filter(odd))
+        for pattern, plainer in (("^true$", "1"), ("^false$", "0"), (r"\.0+z?$|[-:tz ]", "")):
+            respelled = pc.replace_substring_regex(respelled, pattern, plainer)
+        text = pc.replace_with_mask(text, odd, respelled)
+    return text

@@ -6,6 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fieldcut.pipeline.data.sources.values import Column, as_text, per_distinct
+
 _BYTE_MASKS = np.array([2 ** (8 * count) - 1 for count in range(9)], dtype=np.uint64)
 
 
@@ -39,3 +41,8 @@ def hash_text(values: pa.LargeStringArray) -> NDArray[np.uint64]:
         hashes[active] = mix(hashes[active] ^ (word_at[starts] & _BYTE_MASKS[np.minimum(left, 8)]))
         starts, left = starts + 8, left - 8
     return hashes
+
+
+def hash_values(values: Column) -> NDArray[np.uint64]:
+    """Equal for values that are one id, whatever their type."""
+    return per_distinct(values, lambda distinct: hash_text(as_text(distinct).fill_null("")))

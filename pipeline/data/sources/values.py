@@ -1,8 +1,10 @@
-"""Read a column as ids, numbers or lists, whatever Arrow type it arrives in."""
+"""Read a column as ids or numbers, whatever Arrow type it arrives in."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from decimal import Decimal
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +14,21 @@ from numpy.typing import NDArray
 from fieldcut import FieldcutError
 
 Array = NDArray[Any]
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 NUMBER_PATTERN = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
-MISSING_WORDS = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-"], pa.large_string())
+# What pandas, NumPy, Spark, Hive and spreadsheets write for null. These are null in every kind of column.
+NULL_MARKERS = ("", "\\N", "NULL", "null", "nan", "NaN", "<NA>", "NaT", "#N/A")
+# These, in any case, are null among numbers and times. In a category they may be values: NA is also Namibia.
+_GAPS = (*map(str.lower, NULL_MARKERS), "na", "n/a", "none", "?", "-", "0000-00-00", "0000-00-00 00:00:00")
+BYTES_MARK = "\\x"
+_FAMILIES = {
+    "null": ("null",),
+    "boolean": ("boolean",),
+    "number": ("integer", "floating", "decimal", "duration", "time"),
+    "string": ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "fixed_size_binary"),
+    "time": ("timestamp", "date"),
+    "list": ("list", "large_list", "fixed_size_list", "map"),
+}
 
 
 class BadValue(Exception):
@@ -25,7 +40,7 @@ def blaming(column: str, cure: str) -> Iterator[None]:
     try:
         yield
     except (BadValue, pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-        raise FieldcutError(f"Column '{column}': {error}. {cure}") from None
+        raise FieldcutError(f"Column '{column}': {error}. {cure}", subject=column) from None
 
 
 def family(kind: pa.DataType) -> str:
@@ -34,20 +49,11 @@ def family(kind: pa.DataType) -> str:
         return family(kind.value_type)
     if isinstance(kind, pa.BaseExtensionType):
         return family(kind.storage_type)
-    tests = {
-        "null": ("null",),
-        "boolean": ("boolean",),
-        "number": ("integer", "floating", "decimal"),
-        "string": ("string", "large_string", "string_view", "binary", "large_binary", "fixed_size_binary"),
-        "time": ("timestamp", "date"),
-        "list": ("list", "large_list", "fixed_size_list"),
-    }
-    return next(
-        (name for name, kinds in tests.items() if any(getattr(pa.types, f"is_{k}")(kind) for k in kinds)), "other"
-    )
+    found = (name for name, kinds in _FAMILIES.items() if any(getattr(pa.types, f"is_{k}")(kind) for k in kinds))
+    return next(found, "other")
 
 
-def plain(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+def plain(values: Column) -> pa.Array:
     """One chunk, without dictionary or extension wrapping."""
     if isinstance(values, pa.ChunkedArray):
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
@@ -56,14 +62,44 @@ def plain(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
 
 
-def per_distinct(values: pa.Array | pa.ChunkedArray, convert: Callable[[pa.Array], Array]) -> Array:
+def per_distinct(values: Column, convert: Callable[[pa.Array], Array]) -> Array:
     """Convert each distinct value once, null included, and spread the results back over the rows."""
     encoded = plain(values).dictionary_encode(null_encoding="encode")
     return convert(encoded.dictionary)[encoded.indices.to_numpy()]
 
 
-def as_text(values: pa.Array | pa.ChunkedArray) -> pa.LargeStringArray:
-    """The one spelling of each id: 12, 12.0 and "12" are the same, and so are True and "true". "" is null."""
+def marks(booleans: pa.Array) -> Array:
+    return booleans.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def matches(text: pa.Array, pattern: str) -> Array:
+    return marks(pc.match_substring_regex(text, pattern))
+
+
+def text_column(values: Sequence[Any]) -> pa.StringArray:
+    """Python's values as a text file would hold them, with lists and maps as JSON."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list | tuple | dict | np.ndarray):
+            return json.dumps(
+                value, default=lambda inner: float(inner) if isinstance(inner, Decimal) else inner.tolist()
+            )
+        return str(value).lower() if isinstance(value, bool) else str(value)
+
+    return pa.array([value if value is None or type(value) is str else text(value) for value in values], pa.string())
+
+
+def python_column(values: Sequence[Any]) -> pa.Array:
+    """Values of several types become text, since Arrow would turn some of them into the type of others."""
+    types = {type(value) for value in values if value is not None}
+    if len(types) == 1 and types != {dict}:
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(values)
+    return text_column(values)
+
+
+def spelled(values: Column) -> pa.LargeStringArray:
+    """Text as it stands, a whole float as an integer, and bytes that are not text in hexadecimal."""
     values = plain(values)
     if pa.types.is_floating(values.type):
         numbers = values.cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -71,57 +107,79 @@ def as_text(values: pa.Array | pa.ChunkedArray) -> pa.LargeStringArray:
         integers = pa.array(np.where(whole, numbers, 0).astype(np.int64)).cast(pa.large_string())
         return pc.if_else(np.isnan(numbers), None, pc.if_else(whole, integers, values.cast(pa.large_string())))
     if pa.types.is_fixed_size_binary(values.type):
-        width = values.type.byte_width
-        digits = pa.py_buffer(values.buffers()[1].hex().lower())
-        values = pa.Array.from_buffers(
-            pa.binary(2 * width), len(values), [values.buffers()[0], digits], offset=values.offset
-        )
-    text = values.cast(pa.large_string())
-    if pa.types.is_integer(values.type):
-        return text
-    if pc.any(pc.ends_with(text, ".0")).as_py() or pa.types.is_decimal(values.type):
+        return pa.array([value and value.hex() for value in values.to_pylist()], pa.large_string())
+    if family(values.type) == "string" and "binary" in str(values.type):
+        with suppress(pa.ArrowInvalid):
+            return values.cast(pa.large_string())
+        return pa.array([_readable(data) for data in values.to_pylist()], pa.large_string())
+    return values.cast(pa.large_string())
+
+
+def _readable(data: bytes | None) -> str | None:
+    try:
+        return None if data is None else data.decode()
+    except UnicodeDecodeError as error:
+        return BYTES_MARK + error.object.hex()
+
+
+def trimmed(values: Column, nulls: Sequence[str] = NULL_MARKERS) -> pa.LargeStringArray:
+    text = pc.utf8_trim_whitespace(spelled(values))
+    return pc.if_else(pc.is_in(text, pa.array(["", *nulls], text.type)), None, text)
+
+
+def as_text(values: Column, nulls: Sequence[str] = NULL_MARKERS) -> pa.LargeStringArray:
+    """The one spelling of each id: 12, 12.0 and "12" are the same, and so are True and "true"."""
+    text = trimmed(values, nulls)
+    if pc.match_substring(text, ".0").true_count:
         text = pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")
-    shouted = pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string()))
-    if pc.any(shouted).as_py():
-        text = pc.if_else(shouted, pc.ascii_lower(text), text)
-    return pc.if_else(pc.equal(pc.binary_length(text), 0), None, text)
+    shouted = pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"], text.type))
+    return pc.if_else(shouted, pc.ascii_lower(text), text) if shouted.true_count else text
 
 
-def segment_names(values: pa.Array | pa.ChunkedArray) -> Array:
+def require_all_digits(ids: pa.Array) -> None:
+    if (
+        pa.types.is_floating(ids.type)
+        and (np.abs(as_numbers(ids)) > 2 ** (53 if ids.type == pa.float64() else 24)).any()
+    ):
+        raise BadValue("its ids are floats too large to hold every digit, where integers or text would")
+
+
+def segment_names(values: Column) -> Array:
     return per_distinct(values, lambda distinct: np.array(as_text(distinct).fill_null("(null)").to_pylist(), object))
 
 
-def without_missing_words(text: pa.Array) -> pa.LargeStringArray:
-    text = pc.utf8_trim_whitespace(text.cast(pa.large_string()))
-    return pc.if_else(pc.is_in(pc.ascii_lower(text), MISSING_WORDS), None, text)
+def without_gaps(values: Column) -> pa.LargeStringArray:
+    text = trimmed(values)
+    return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(_GAPS, text.type)), None, text)
 
 
-def as_numbers(values: pa.Array | pa.ChunkedArray) -> NDArray[np.float64]:
-    """Nulls become NaN."""
+def as_numbers(values: Column, strict: bool = True) -> NDArray[np.float64]:
+    """Nulls become NaN, and so do words unless `strict`. Durations and times of day are in seconds."""
     values = plain(values)
     if family(values.type) == "string":
-        return per_distinct(values, _parse_numbers)
+        return per_distinct(values, lambda distinct: _parse_numbers(without_gaps(distinct), strict))
+    if pa.types.is_duration(values.type) or pa.types.is_time(values.type):
+        ticks = as_numbers(values.cast(f"int{values.type.bit_width}"))
+        return ticks / 1000 ** ("s", "ms", "us", "ns").index(values.type.unit)
     return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
-def _parse_numbers(text: pa.Array) -> NDArray[np.float64]:
-    text = pc.ascii_lower(without_missing_words(text))
-    text = pc.replace_substring_regex(pc.replace_substring_regex(text, "^true$", "1"), "^false$", "0")
-    bad = text.filter(pc.invert(pc.match_substring_regex(text, NUMBER_PATTERN)))
-    if len(bad):
-        raise BadValue(f"'{bad[0]}' is not a number")
-    return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+def _parse_numbers(text: pa.Array, strict: bool) -> NDArray[np.float64]:
+    is_number, truth = matches(text, NUMBER_PATTERN), pc.index_in(pc.ascii_lower(text), pa.array(["false", "true"]))
+    if strict and len(words := text.filter(~is_number & marks(truth.is_null())).drop_null()):
+        raise BadValue(f"'{words[0]}' is not a number")
+    return np.fmax(pc.if_else(is_number, text, None).cast(pa.float64()).to_numpy(False), truth.to_numpy(False))
 
 
-def as_lists(values: pa.Array | pa.ChunkedArray, delimiter: str | None) -> tuple[Array, pa.Array]:
-    """Each row's length, and all rows' items end to end. A null row is empty, and a lone value is a list of one."""
-    values = plain(values)
-    if family(values.type) == "list":
-        return pc.list_value_length(values).fill_null(0).to_numpy(), plain(values.flatten())
-    text = as_text(values)
-    if delimiter is None:
-        return text.is_valid().to_numpy(zero_copy_only=False).astype(np.int32), text.drop_null()
-    # Lists that were saved as text keep their brackets and quotes: ['a', 'b'].
-    text = as_text(pc.replace_substring_regex(text, r"^\[(.*)\]$", r"\1"))
-    lengths, items = as_lists(pc.split_pattern(text, delimiter), None)
-    return lengths, pc.utf8_trim(items, " '\"")
+def joined(name: str, pieces: Sequence[Column]) -> pa.Array:
+    """One array from the columns of parts whose types may differ."""
+    arrays = [plain(piece) for piece in pieces]
+    types = {array.type for array in arrays} - {pa.null()}
+    families = {family(kind) for kind in types}
+    with blaming(name, "Give it one type in every file."):
+        if len(types) > 1 and families == {"time"}:
+            arrays = [array.cast(pa.timestamp("us"), safe=False) for array in arrays]
+        elif len(types) > 1 and families != {"list"}:
+            # Text loses no digit, where a common number type could.
+            arrays = [text_column(a.to_pylist()) if family(a.type) == "list" else spelled(a) for a in arrays]
+        return plain(pa.concat_tables([pa.table([a], ["x"]) for a in arrays], promote_options="permissive")["x"])

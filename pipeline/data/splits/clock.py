@@ -6,15 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from fieldcut import FieldcutError
+from fieldcut import FieldcutError, Problems
 from fieldcut.configs.data_settings import DataSettings
-from fieldcut.pipeline.data.fields.times import DAY, STANDARD, as_seconds, name_words, time_format
+from fieldcut.pipeline.data.fields.infer import date_format_cure
+from fieldcut.pipeline.data.fields.times import DAY, STANDARD, STRAY_SHARE, as_seconds, name_words, time_format
 from fieldcut.pipeline.data.sources.hashing import mix, unit_interval
 from fieldcut.pipeline.data.sources.source import Source, Unit
-from fieldcut.pipeline.data.sources.values import Array, BadValue, blaming
+from fieldcut.pipeline.data.sources.values import Array, BadValue, blaming, family
 
 _EVENT_WORDS = {"event", "request", "impression", "log", "time", "timestamp", "ts", "date", "datetime", "dt", "hour"}
-_SAMPLED_TIMES = 200_000
+_CLOCK_WORDS = {"timestamp", "ts", "date", "datetime"}
+# Such a time belongs to a user or an item.
+_ATTRIBUTE_WORDS = {
+    *("birth", "birthday", "birthdate", "born", "dob", "signup", "registered", "registration", "joined", "install"),
+    *("release", "published", "expiry", "expires", "expiration", "end", "until", "since", "first", "last", "updated"),
+}
+_SAMPLED_TIMES, NO_TIME = 200_000, -1e30
 
 
 @dataclass(frozen=True)
@@ -27,66 +34,79 @@ class Clock:
     until: float = np.inf
 
     def read(self, rows: pa.Table) -> Array:
-        with blaming(self.column, f"Mend the value, or set data.fields.{self.column}.format, data.time or data.split."):
-            seconds = as_seconds(rows[self.column], self.form)
-            if np.isnan(seconds).any():
-                raise BadValue("some rows have no time, so they belong to no split")
-        return seconds
+        """A row with no time comes before all others, so it trains."""
+        with blaming(self.column, self.cure):
+            return np.nan_to_num(as_seconds(rows[self.column], self.form, strict=False), nan=NO_TIME)
+
+    @property
+    def cure(self) -> str:
+        return f"Mend the values, or set data.fields.{self.column}.format, data.time or data.split=random."
 
     def covers(self, seconds: Array) -> Array:
-        return (seconds >= self.since) & (seconds < self.until)
+        is_bounded = (self.since, self.until) != (-np.inf, np.inf)
+        return (seconds >= self.since) & (seconds < self.until) & ~(is_bounded & (seconds == NO_TIME))
+
+    def days(self, rows: pa.Table) -> Array:
+        return (self.read(rows) // DAY).clip(0, 2**22).astype(np.int32)
 
     def show(self, seconds: float) -> str:
-        if self.form is None:
-            return f"{seconds:.12g}"
+        if self.form is None or seconds == NO_TIME:
+            return "no time" if seconds == NO_TIME else f"{seconds:.12g}"
         return str(np.datetime64(int(seconds), "s")).removesuffix("T00:00:00")
 
 
 @dataclass(frozen=True)
 class Span:
-    """A unit's earliest and latest time, its rows in the clock's range, and a sample of their times."""
+    """A unit's earliest and latest time, its rows in the clock's range and with no time, and a sample of times."""
 
     first: float
     last: float
     rows: int
+    untimed: int
     sample: Array
 
 
-def date_format_cure(column: str) -> str:
-    return f"Give its format, such as data.fields.{column}.format=%d/%m/%Y, or set its .kind=categorical."
-
-
-def find_clock(source: Source, settings: DataSettings, must_choose: bool) -> Clock | None:
-    """The column that the user named, else a date partition, else the one time column that every row has."""
+def find_clock(source: Source, settings: DataSettings) -> Clock | None:
+    """The column that the user named; else a date partition, or the one column that may be the event's time."""
+    names = [name for name in source.types if name not in (settings.label, settings.weight)]
+    names = [name for name in names if settings.of(name).kind in (None, "time")]
     if settings.time:
-        source.require([settings.time], "data.time")
-    unavailable = (settings.label, settings.weight)
-    names = (
-        [settings.time]
-        if settings.time
-        else [name for name in source.types if name not in unavailable and settings.of(name).kind in (None, "time")]
+        source.require(names := [settings.time], "data.time")
+    rows = source.peek(
+        [name for name in names if family(source.types.get(name, pa.null())) not in ("list", "other")] or names
     )
-    _, rows = next(source.read(source.units[-1], names))
-    rows = rows.slice(0, 4096)
-    forms = {}
-    for name in names:
-        declared = name == settings.time or settings.of(name).kind == "time"
+
+    def format_of(name: str) -> str | None:
         with blaming(name, date_format_cure(name)):
-            form = settings.of(name).format or time_format(name, rows[name], declared)
-        if name == settings.time or (form and not rows[name].null_count):
-            forms[name] = form
-    partitions = [name for name in forms if len({part.file.partitions.get(name) for part in source.parts}) >= 3]
-    events = [name for name in forms if name_words(name) <= _EVENT_WORDS]
-    chosen = next((found for found in (list(forms), partitions, events) if len(found) == 1), None)
-    if chosen is None:
-        if forms and must_choose:
-            raise FieldcutError(
-                f"Several columns hold times: {', '.join(forms)}. "
-                "Name the one to split by with data.time=, or set data.split=random."
-            )
+            declared = name == settings.time or settings.of(name).kind == "time"
+            return settings.of(name).format or time_format(name, rows[name], declared)
+
+    forms = Problems.each(format_of, rows.column_names)
+    column = settings.time or _event_time(source, rows, forms)
+    if column is None:
         return None
-    column, form = chosen[0], forms[chosen[0]]
+    form = forms[column]
     return Clock(column, form, _bound(settings, "since", form, -np.inf), _bound(settings, "until", form, np.inf))
+
+
+def _event_time(source: Source, rows: pa.Table, forms: dict[str, str | None]) -> str | None:
+    words = {name: set(name_words(name)) for name in forms}
+    gaps = {name: np.isnan(as_seconds(rows[name], form, strict=False)).mean() for name, form in forms.items() if form}
+    named = [name for name in forms if words[name] & _CLOCK_WORDS and words[name] <= _EVENT_WORDS]
+    # A time that half of the rows lack, such as that of the click, is not the event's.
+    times = [name for name in gaps if gaps[name] < 0.5 or name in named] or named
+    partitions = [name for name in times if len({part.partitions.get(name) for part in source.parts}) >= 3]
+    events = [name for name in times if words[name] <= _EVENT_WORDS]
+    others = [name for name in times if not words[name] & _ATTRIBUTE_WORDS and gaps.get(name, 0) <= STRAY_SHARE]
+    for found in (partitions, [name for name in events if name in others], events or others):
+        if len(found) == 1:
+            return found[0]
+    if times:
+        raise FieldcutError(
+            f"{'Several columns hold' if len(times) > 1 else 'A column holds'} times: {', '.join(times)}. "
+            "Name the time of the event with data.time=, or set data.split=random."
+        )
+    return None
 
 
 def _bound(settings: DataSettings, key: str, form: str | None, default: float) -> float:
@@ -102,14 +122,15 @@ def _bound(settings: DataSettings, key: str, form: str | None, default: float) -
 
 
 def measure_span(source: Source, unit: Unit, clock: Clock) -> Span:
-    first, last, rows, samples = np.inf, -np.inf, 0, []
+    first, last, rows, untimed, samples = np.inf, -np.inf, 0, 0, []
     for start, chunk in source.read(unit, [clock.column]):
         seconds = clock.read(chunk)
         covered = clock.covers(seconds)
         first, last, rows = min(first, seconds.min()), max(last, seconds.max()), rows + int(covered.sum())
         drawn = unit_interval(mix(np.arange(start, start + len(chunk)))) < _SAMPLED_TIMES / source.rows
-        samples.append(seconds[covered & drawn])
-    return Span(first, last, rows, np.concatenate(samples))
+        untimed += int(np.sum(seconds == NO_TIME))
+        samples.append(seconds[covered & drawn & (seconds != NO_TIME)])
+    return Span(first, last, rows, untimed, np.concatenate(samples))
 
 
 def choose_cuts(spans: Sequence[Span], clock: Clock, settings: DataSettings) -> tuple[float, float] | None:

@@ -6,8 +6,9 @@ import pyarrow as pa
 
 from fieldcut.configs.data_settings import DataSettings
 from fieldcut.pipeline.data.sources.hashing import mix, unit_interval
-from fieldcut.pipeline.data.sources.values import as_text, blaming, family, plain
-from fieldcut.pipeline.data.splits.split import Task, evenly_spaced
+from fieldcut.pipeline.data.sources.source import evenly_spaced
+from fieldcut.pipeline.data.sources.values import joined
+from fieldcut.pipeline.data.splits.split import Task
 from fieldcut.pipeline.runtime.world import World
 
 _ROWS, _UNITS = 100_000, 32
@@ -35,7 +36,7 @@ def draw_samples(
     drawn = [pair for pairs in world.map(draw, sorted(rates)) for pair in pairs]
     by_split = {split: [rows for name, rows in drawn if name == split] for split in shares}
     return {
-        split: pa.table({column: _joined(column, [rows[column] for rows in tables]) for column in columns})
+        split: pa.table({column: joined(column, [rows[column] for rows in tables]) for column in columns})
         for split, tables in by_split.items()
         if sum(map(len, tables))
     }
@@ -44,17 +45,3 @@ def draw_samples(
 def _expected_rows(task: Task, share: float) -> float:
     rate = task.sampling.wanted / task.sampling.total if task.sampling else 1
     return task.unit.rows * rate * (share if len(task.splits) > 1 else 1)
-
-
-def _joined(column: str, pieces: Sequence[pa.ChunkedArray]) -> pa.Array:
-    """One array from parts whose types may differ."""
-    arrays = [plain(piece) for piece in pieces]
-    types = {array.type for array in arrays} - {pa.null()}
-    families = {family(kind) for kind in types}
-    with blaming(column, "Give it one type in every file."):
-        if len(types) > 1 and families == {"time"}:
-            arrays = [array.cast(pa.timestamp("us"), safe=False) for array in arrays]
-        elif len(types) > 1 and "list" not in families:
-            # Text loses no digit, where a common number type could.
-            arrays = [as_text(array) for array in arrays]
-        return plain(pa.concat_tables([pa.table([a], ["x"]) for a in arrays], promote_options="permissive")["x"])

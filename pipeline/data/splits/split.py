@@ -3,20 +3,20 @@
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from fieldcut import FieldcutError
 from fieldcut.configs.data_settings import SPLITS, DataSettings
-from fieldcut.pipeline.data.sources.hashing import hash_text, mix, unit_interval
-from fieldcut.pipeline.data.sources.source import Source, Unit
-from fieldcut.pipeline.data.sources.values import Array, as_text, per_distinct
+from fieldcut.pipeline.data.fields.times import STRAY_SHARE
+from fieldcut.pipeline.data.sources.hashing import hash_values, mix, unit_interval
+from fieldcut.pipeline.data.sources.source import Source, Unit, evenly_spaced
+from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.data.splits.clock import Clock, Span, choose_cuts, find_clock, measure_span
 from fieldcut.pipeline.runtime.world import World
 
-T = TypeVar("T")
+AT_RANDOM = "at random"
 _MIN_SAMPLED_UNITS = 64
 
 
@@ -33,7 +33,7 @@ class Rule:
         if self.method == "time" and self.clock:
             valid, test = map(self.clock.show, self.cuts)
             return f"by time ({self.clock.column}): validation from {valid}, test from {test}"
-        return {"given": "as given", "random": "at random", "group": f"by group ({self.group})"}[self.method]
+        return {"given": "as given", "random": AT_RANDOM, "group": f"by group ({self.group})"}[self.method]
 
 
 @dataclass(frozen=True)
@@ -99,13 +99,8 @@ class Task:
 
 def group_keys(values: pa.ChunkedArray, row_numbers: Array) -> Array:
     """A number per group. A row with no group is a group of its own."""
-    hashes = per_distinct(values, lambda distinct: hash_text(as_text(distinct).fill_null("")))
-    no_group = hashes == hash_text(pa.array([""], pa.large_string()))[0]
-    return np.where(no_group, mix(~row_numbers), hashes)
-
-
-def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
-    return [items[index] for index in np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)]
+    hashes = hash_values(values)
+    return np.where(hashes == hash_values(pa.nulls(1))[0], mix(~row_numbers), hashes)
 
 
 def plan_tasks(sources: Mapping[str, Source], settings: DataSettings, world: World) -> list[Task]:
@@ -114,7 +109,7 @@ def plan_tasks(sources: Mapping[str, Source], settings: DataSettings, world: Wor
     by_time = not given and settings.split in ("auto", "time")
     bounded = settings.since is not None or settings.until is not None
     wants_clock = by_time or bounded or settings.time
-    clock = find_clock(next(iter(sources.values())), settings, by_time or bounded) if wants_clock else None
+    clock = find_clock(next(iter(sources.values())), settings) if wants_clock else None
     if clock is None and (bounded or (by_time and settings.split == "time")):
         raise FieldcutError("No time column was found to split or bound the rows by. Name one with data.time=.")
 
@@ -125,6 +120,11 @@ def plan_tasks(sources: Mapping[str, Source], settings: DataSettings, world: Wor
         for source in sources.values():
             source.require([clock.column], "data.time")
         spans = measured = world.map(lambda entry: measure_span(entry[1], entry[2], clock), units)
+        untimed = sum(span.untimed for span in measured) / sum(source.rows for source in sources.values())
+        if untimed > STRAY_SHARE:
+            raise FieldcutError(
+                f"Column '{clock.column}': {untimed:.0%} of the rows have no time to split by. {clock.cure}"
+            )
         if not any(span.rows for span in measured):
             first, last = min(span.first for span in measured), max(span.last for span in measured)
             raise FieldcutError(

@@ -11,7 +11,6 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from fieldcut.pipeline.data.fields.encode import Bags
 from fieldcut.pipeline.data.fields.schema import Schema
-from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, UNSEEN_ID
 from fieldcut.pipeline.data.sources.hashing import mix
 from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.data.stream.lanes import FIXED_ORDER, Lanes, Window
@@ -69,10 +68,12 @@ class Loader:
         self, lanes: Lanes, schema: Schema, device: torch.device, negative_weight: float = 1, rare_id_dropout: float = 0
     ) -> None:
         self._lanes, self._schema, self._device, self._negative_weight = lanes, schema, device, negative_weight
-        self._drop_below = {}
+        self._drop_below, rows = {}, {table.name: table.num_embeddings for table in schema.tables}
         for table, vocabulary in schema.vocabularies.items() if rare_id_dropout else ():
             chances = rare_id_dropout / (rare_id_dropout + vocabulary.entries["count"].to_numpy())
-            self._drop_below[table] = np.r_[np.zeros(FIRST_ID), chances * (2**32 - 1)].astype(np.uint32)
+            self._drop_below[table] = np.r_[np.zeros(rows[table] - len(chances)), chances * (2**32 - 1)].astype(
+                np.uint32
+            )
 
     def batches(
         self, batch_size: int, seed: tuple[int, ...] = FIXED_ORDER, stop: int | None = None, skipped: int = 0
@@ -96,12 +97,12 @@ class Loader:
         bags = Bags.of(window.rows[FIELD + name], table.num_embeddings)
         if table.ids != "vocabulary":
             return bags
-        ids = np.where(bags.ids < table.num_embeddings, bags.ids, UNSEEN_ID)  # The table may have been shrunk.
+        ids = np.where(bags.ids < table.num_embeddings, bags.ids, table.unseen_id)  # The table may have been shrunk.
         if table.name in self._drop_below:
             if bags.weights is not None:
                 draws = (mix(draws[bags.row_of_id].astype(np.int64) << 31 | ids) >> 32).astype(np.uint32)
             # An odd multiplier per field turns one draw per row into a different one for each field.
-            ids[draws * np.uint32(zlib.crc32(name.encode()) | 1) < self._drop_below[table.name][ids]] = UNSEEN_ID
+            ids[draws * np.uint32(zlib.crc32(name.encode()) | 1) < self._drop_below[table.name][ids]] = table.unseen_id
         return dataclasses.replace(bags, ids=ids)
 
 

@@ -1,9 +1,10 @@
 """Encode units of raw rows into cached Parquet pieces, shuffled and cut into small row groups."""
 
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fieldcut import Problems
 from fieldcut.configs.data_settings import SPLITS, DataSettings
 from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.storage import Location, load_document, save_document
-from fieldcut.pipeline.data.fields.encode import encode_field
+from fieldcut.pipeline.data.fields.encode import encode_field, field_hashes
 from fieldcut.pipeline.data.fields.labels import read_labels, read_weights
 from fieldcut.pipeline.data.fields.schema import Schema
-from fieldcut.pipeline.data.fields.times import DAY
-from fieldcut.pipeline.data.sources.values import Array, as_text
+from fieldcut.pipeline.data.sources.hashing import hash_values, mix
+from fieldcut.pipeline.data.sources.values import Array, as_text, blaming
 from fieldcut.pipeline.data.splits.split import Task, group_keys
 from fieldcut.pipeline.runtime.world import World
 
-FIELD, SEGMENT = "field/", "segment/"
+FIELD, SEGMENT, ROW_HASH = "field/", "segment/", "hash"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class EncodedSplit:
     weight: float = 0.0
     positive_weight: float = 0.0
 
+    def read(self, folder: Location, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """File by file."""
+        for path, _ in self.files:
+            with (folder / path).open() as stream:
+                yield pq.ParquetFile(stream).read(columns)
+
 
 def raw_columns(schema: Schema, settings: DataSettings) -> list[str]:
     roles = [settings.label, settings.weight, settings.group, *settings.segments]
@@ -43,18 +51,23 @@ def raw_columns(schema: Schema, settings: DataSettings) -> list[str]:
 
 
 def encode_splits(
-    tasks: Sequence[Task], schema: Schema, lookups: float, settings: DataSettings, cache: Cache, world: World
-) -> dict[str, EncodedSplit]:
-    """`lookups` is the number of ids in a row, which sets how many rows a reader can afford to hold."""
-    block_rows = 2048 if lookups <= 64 else 512
-    of_tasks = world.map(lambda task: _pieces(task, schema, settings, block_rows, cache), tasks, "Encoding")
+    tasks: Sequence[Task], schema: Schema, lookups: float, problems: Problems, cache: Cache, world: World
+) -> tuple[dict[str, EncodedSplit], list[int]]:
+    """The splits, and for each task a checksum of its rows in their places in the file.
+
+    `lookups` is the number of ids in a row, which sets how many rows a reader can afford to hold. The `problems`
+    found so far are reported along with those of all other rows.
+    """
+    block_rows, settings = 2048 if lookups <= 64 else 512, tasks[0].source.settings
+    of_tasks = world.map(lambda task: _pieces(task, schema, settings, block_rows, cache, problems), tasks, "Encoding")
+    Problems(ChainMap(*world.gather(problems))).report()
     splits = {}
     for split in SPLITS:
         pieces = [of_task[split] for of_task in of_tasks if split in of_task]
         files = [file for piece in pieces for file in piece["files"]]
         totals = (sum(piece[key] for piece in pieces) for key in ("rows", "positives", "weight", "positive_weight"))
         splits[split] = EncodedSplit(files, block_rows, *totals)
-    return splits
+    return splits, [sum(piece["checksum"] for piece in of_task.values()) for of_task in of_tasks]
 
 
 def write_shuffled(rows: pa.Table, path: Path, block_rows: int) -> None:
@@ -63,19 +76,23 @@ def write_shuffled(rows: pa.Table, path: Path, block_rows: int) -> None:
     pq.write_table(shuffled, path, row_group_size=block_rows, **options)
 
 
-def _pieces(task: Task, schema: Schema, settings: DataSettings, block_rows: int, cache: Cache) -> dict[str, Any]:
-    """The task's piece of each split. Only those not yet cached are encoded."""
+def _pieces(
+    task: Task, schema: Schema, settings: DataSettings, block_rows: int, cache: Cache, problems: Problems
+) -> dict[str, Any]:
+    """The task's piece of each split. Only those not yet cached are encoded. After a problem, none is kept."""
     unit, clock = task.unit, task.rule.clock
     key = (
-        (unit.part.file.identity, unit.row_groups, task.source.side_identities, settings.text),
+        (unit.part.file.identity, unit.part.constants, unit.row_groups, task.source.side_identities, settings.text),
         (settings.label, settings.positive, settings.threshold, settings.weight, settings.group, settings.segments),
         (schema.fingerprint, block_rows, clock and (clock.column, clock.form), settings.group and unit.start),
     )
     entries = {split: cache.entry("pieces", key, task.selection(split)) for split in task.splits}
-    with ExitStack() as stack:
+    with suppress(_Unsound), ExitStack() as stack:
         folders = {split: stack.enter_context(cache.building(at)) for split, at in entries.items() if not at.exists()}
         if folders:
-            _encode(task, schema, settings, block_rows, folders)
+            _encode(task, schema, settings, block_rows, folders, problems)
+    if problems:
+        return {}
     pieces = {split: load_document(Location.of(entry / "piece.json")) for split, entry in entries.items()}
     for split, entry in entries.items():
         files = enumerate(pieces[split]["files"])
@@ -83,26 +100,56 @@ def _pieces(task: Task, schema: Schema, settings: DataSettings, block_rows: int,
     return pieces
 
 
-def _encode(task: Task, schema: Schema, settings: DataSettings, block_rows: int, folders: dict[str, Path]) -> None:
+class _Unsound(Exception):
+    """Leaves a piece unbuilt."""
+
+
+def _encode(
+    task: Task, schema: Schema, settings: DataSettings, block_rows: int, folders: dict[str, Path], problems: Problems
+) -> None:
     files: dict[str, list[int]] = {split: [] for split in folders}
-    totals = {split: Counter(rows=0, positives=0, weight=0, positive_weight=0) for split in folders}
+    totals = {split: Counter(rows=0, positives=0, weight=0, positive_weight=0, checksum=0) for split in folders}
+    part_start = task.unit.start - sum(task.unit.part.row_groups[: task.unit.row_groups.start])
     for split, numbers, rows in task.read(raw_columns(schema, settings), list(folders)):
-        encoded = _encode_rows(rows, numbers, task, schema, settings)
+        encoded = _encode_rows(rows, numbers, task, schema, settings, problems)
+        if problems:
+            continue  # The other rows may hold other problems.
         labels, weights = encoded["label"].to_numpy(), encoded["weight"].to_numpy().astype(np.float64)
         sums: dict[str, Any] = {"weight": float(weights.sum()), "positive_weight": float(weights @ labels)}
+        sums["checksum"] = int(np.sum(mix(encoded[ROW_HASH].to_numpy() ^ mix(numbers - part_start)) >> 24))
         totals[split].update(sums, rows=len(rows), positives=int(labels.sum()))
         write_shuffled(encoded, folders[split] / f"{len(files[split])}.parquet", block_rows)
         files[split].append(len(rows))
+    if problems:
+        raise _Unsound
     for split, folder in folders.items():
         save_document(Location.of(folder / "piece.json"), {"files": files[split], **totals[split]})
 
 
-def _encode_rows(rows: pa.Table, numbers: Array, task: Task, schema: Schema, settings: DataSettings) -> pa.Table:
-    columns = {"label": read_labels(rows, settings), "weight": read_weights(rows, settings)}
-    columns |= {FIELD + name: encode_field(name, schema, rows) for name in schema.fields}
+def _encode_rows(
+    rows: pa.Table, numbers: Array, task: Task, schema: Schema, settings: DataSettings, problems: Problems
+) -> pa.Table:
+    encoders: dict[str, Callable[[], Any]] = {
+        "label": partial(read_labels, rows, settings),
+        "weight": partial(read_weights, rows, settings),
+        **{FIELD + name: partial(encode_field, name, schema, rows) for name in schema.fields},
+    }
+    columns = {}
+    for name, encode in encoders.items():
+        with problems.collecting():
+            columns[name] = encode()
+    if problems:
+        return rows
+    hashes = mix(columns["label"]) + mix(columns["weight"].view(np.int32))
+    for name in schema.fields:
+        hashes = mix(hashes + field_hashes(name, schema, rows, columns[FIELD + name]))
+    clock = task.rule.clock
+    for name in filter(None, [*settings.segments, settings.group, clock.column if clock else None]):
+        with blaming(name, "Name a column of single values."):
+            hashes = hashes if name in schema.fields else mix(hashes + hash_values(rows[name]))
     columns |= {SEGMENT + name: as_text(rows[name]) for name in settings.segments}
     if settings.group:
         columns["group"] = group_keys(rows[settings.group], numbers)
-    if (clock := task.rule.clock) and clock.form:
-        columns["day"] = (clock.read(rows) // DAY).astype(np.int32)
-    return pa.table(columns)
+    if clock and clock.form:
+        columns["day"] = clock.days(rows)
+    return pa.table(columns | {ROW_HASH: hashes})

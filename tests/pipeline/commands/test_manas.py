@@ -136,3 +136,64 @@ def test_the_studies_share_their_trainings(run, tmp_path, capsys):
     assert [row[1] for row in studies["history"]["tables"][0]["rows"]] == [1, 3]
     latency = run("study", "study=latency", *keys, out=tmp_path / "run")["studies"]["latency"]["tables"][0]["rows"][0]
     assert 0 < latency[2] < latency[3]
+
+
+def trained_on(run, tmp_path, path):
+    run("manas", f"data.path={path}", *SMALL_SEQUENCE, "train.epochs=1", "model=and_chain", out=tmp_path / "run")
+    run("recommend", model_dir=tmp_path / "run/model", input=path, output=tmp_path / "top.parquet", k=100)
+    return pq.read_table(tmp_path / "top.parquet")
+
+
+@pytest.mark.parametrize(
+    "ids", [["1.0", "1", "True", "true", "007", "NA"], [b"\xff\x00", b"plain", b"\x80"], [2**63 - 1, 2**63 - 2, -5]]
+)
+def test_users_get_their_own_ids_back(run, tmp_path, ids):
+    ids = ids + [type(ids[0])(f"{number}".encode() if type(ids[0]) is bytes else number) for number in range(100, 130)]
+    random = np.random.default_rng(0)
+    rows = [(user, ids[item], time) for user in ids for time, item in enumerate(random.permutation(len(ids))[:12])]
+    columns = dict(zip(("user_id", "item_id", "timestamp"), map(list, zip(*rows, strict=True)), strict=True))
+    top = trained_on(run, tmp_path, write(tmp_path / "log.parquet", columns))
+    assert set(top["user_id"].to_pylist()) == set(top["item_id"].to_pylist()) == set(ids)
+
+
+def test_a_file_in_which_pandas_made_floats_of_ids_has_the_same_users(run, tmp_path, capsys):
+    (tmp_path / "log").mkdir()
+    for day, (point, nobody) in enumerate((("", ""), (".0", "\\N,1,9\n,2,9\n"))):
+        lines = (
+            f"{user}{point},{(user + step) % 40},{step}\n" for user in range(60) for step in range(3 * day, 3 * day + 3)
+        )
+        (tmp_path / f"log/{day}.csv").write_text("user_id,item_id,timestamp\n" + "".join(lines) + nobody)
+    top = trained_on(run, tmp_path, tmp_path / "log")
+    assert set(top["user_id"].to_pylist()) == set(map(str, range(60)))
+    assert capsys.readouterr().out.count("Left out 2 rows that lack a user") == 2
+
+
+def test_unknown_items_are_counted_and_a_log_of_only_those_is_refused(run, log, tmp_path, capsys):
+    trained_on(run, tmp_path, log)
+    rows, keys = pq.read_table(log), {"model_dir": tmp_path / "run/model", "output": tmp_path / "top.parquet"}
+    items = rows["item_id"].to_pylist()
+    run(
+        "recommend",
+        input=write(tmp_path / "some.parquet", rows.set_column(1, "item_id", [["new"] * 50 + items[50:]])),
+        **keys,
+    )
+    assert f"left out 50 of {len(rows):,} rows" in capsys.readouterr().out
+    with pytest.raises(FieldcutError, match="knows none of the items"):
+        run(
+            "recommend",
+            input=write(tmp_path / "none.parquet", rows.set_column(1, "item_id", [["new"] * len(rows)])),
+            **keys,
+        )
+
+
+def test_a_log_that_is_there_twice_or_has_no_order_is_refused(run, log, tmp_path):
+    rows = pq.read_table(log)
+    twice, timeless = pa.concat_tables([rows] * 2), rows.set_column(2, "timestamp", [[1] * len(rows)])
+    for table, message in ((twice, "repeat the user, item and time"), (timeless, "gives no order")):
+        with pytest.raises(FieldcutError, match=message):
+            run(
+                "manas",
+                f"data.path={write(tmp_path / 'log.parquet', table)}",
+                "data.repeats=keep",
+                out=tmp_path / "run",
+            )

@@ -12,10 +12,10 @@ from fieldcut.configs.derived import named_settings
 from fieldcut.models.registry import MODELS
 from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.clicks.budgeting import plan_budget
+from fieldcut.pipeline.clicks.demo import USELESS, demo_rows
 from fieldcut.pipeline.clicks.holdout import Holdout
 from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.search import run_search
-from fieldcut.pipeline.data.demo import USELESS, demo_rows
 from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.selection.registry import SELECTORS
 from fieldcut.selection.tables import load_tables

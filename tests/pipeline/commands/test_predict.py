@@ -1,12 +1,16 @@
+import csv
+import datetime
 import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
 from fieldcut import FieldcutError
+from fieldcut.pipeline.serving.scorer import Scorer
 from tests.helpers import QUICK, model_id, scores_in, shell, write
 
 
@@ -54,7 +58,7 @@ def test_a_failure_names_its_cause_and_keeps_the_earlier_scores(run, model, clic
 
 def test_a_users_file_is_never_replaced(run, model, clicks, tmp_path):
     own = write(tmp_path / "folder/own.parquet", {"score": [1.0]})
-    for output, message in ((clicks, "both the input"), (own, "not hold fieldcut"), (own.parent, "not hold fieldcut")):
+    for output, message in ((clicks, "both the input"), (own, "is in the way"), (own.parent, "is in the way")):
         with pytest.raises(FieldcutError, match=message):
             run("predict", model_dir=model, input=clicks, output=output)
     assert [path.name for path in tmp_path.rglob("*")] == ["folder", "own.parquet"]
@@ -123,3 +127,90 @@ def test_three_workers_give_the_scores_of_one(run, model, days, tmp_path, sharde
     run("predict", *keys, output=tmp_path / "one")
     shell("fieldcut", "predict", *keys, "workers=3", f"output={tmp_path}/three")
     assert scores_in(tmp_path / "three") == pytest.approx(scores_in(tmp_path / "one"), abs=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_same_rows_get_the_same_scores_from_every_format_and_from_python(run, tmp_path, seed):
+    random = np.random.default_rng(seed)
+    kinds = {
+        "code": ["007", "7", "1e3", "A5", " x", "10-01-02", "550E8400-E29B-41D4-A716-446655440000", 'a,"b"\nc'],
+        "big_id": [2**63 - 1, 2**63 - 2, 5],
+        "flag": [True, False],
+        "count": list(range(0, 4000, 7)),
+        "price": [0.1, 2.5, 1e-7, 3e12],
+        "tags": [["a b", "c,d"], [], ["it's"], ["c,d"]],
+        "vector": [[0.5, -1.25], [2.0, 0.125]],
+        "seen": [datetime.datetime(2024, 1, 3, 5), datetime.datetime(9999, 12, 31, 23, 59, 59)],
+    }
+    rows = [
+        {"label": int(random.integers(2))}
+        | {name: [*values, None][random.integers(len(values) + 1)] for name, values in kinds.items()}
+        for _ in range(600)
+    ]
+    write(tmp_path / "rows.parquet", pa.Table.from_pylist(rows))
+    write(
+        tmp_path / "spark.parquet", pa.Table.from_pylist(rows), use_deprecated_int96_timestamps=True, store_schema=False
+    )
+    sparse = [{name: value for name, value in row.items() if value is not None} for row in rows]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row, default=str) + "\n" for row in sparse))
+    with (tmp_path / "rows.tsv").open("w", newline="") as file:
+        cells = (["\\N" if value is None else value for value in row.values()] for row in rows)
+        csv.writer(file, delimiter="\t").writerows([rows[0], *cells])
+    names = ["rows.parquet", "spark.parquet", "rows.jsonl", "rows.tsv"]
+    run("train", f"data.path={tmp_path / names[seed]}", "data.split=random", *QUICK, out=tmp_path / "run")
+    scorer = Scorer(tmp_path / "run/model")
+    expected = scorer.score(rows)
+    assert sorted(scorer.columns) == sorted(kinds) and scorer.score(sparse) == pytest.approx(expected, abs=1e-6)
+    for name in names:
+        run(
+            "predict",
+            model_dir=tmp_path / "run/model",
+            input=tmp_path / name,
+            output=tmp_path / "s.parquet",
+            keep="code",
+        )
+        assert scores_in(tmp_path / "s.parquet") == pytest.approx(expected, abs=1e-6)
+        assert [
+            code for code in pq.read_table(tmp_path / "s.parquet")["code"].to_pylist() if code not in (None, "\\N")
+        ] == [row["code"] for row in sparse if "code" in row]
+
+
+def test_a_misspelled_key_is_named_in_any_row(model, clicks):
+    first, second = pq.read_table(clicks)[:2].to_pylist()
+    second["prise"] = second.pop("price")
+    with pytest.raises(FieldcutError, match=r"no column 'price'.*Did you mean 'prise'"):
+        Scorer(model).score([first, second])
+    with pytest.raises(FieldcutError, match="A row has no column"):
+        Scorer(model).score([first, {"other": 1}])
+
+
+def test_any_name_of_a_column_or_a_table_works(run, tmp_path):
+    names = ["${oc.env:HOME}", "a.b", "a", "x@items", "${", "a/b é", "label"]
+    random = np.random.default_rng(0)
+    path = write(tmp_path / "rows.parquet", {name: random.integers(2, size=900) for name in ["${y}", *names]})
+    tables = [
+        {"name": table, "num_embeddings": 2, "embedding_dim": 4, "feature_names": [name]}
+        for table, name in zip(["items", "a.b", "../up", "training", "keys", "é", "7"], names, strict=True)
+    ]
+    (tmp_path / "tables.json").write_text(json.dumps({"tables": tables}))
+    for out, keys in (("own", [f"tables={tmp_path / 'tables.json'}", "model=deepfm"]), ("inferred", [])):
+        run(
+            "select",
+            f"data.path={path}",
+            "data.label=${y}",
+            "budget.fields=6",
+            "budget.keep=[${oc.env:HOME},a]",
+            "verdict.seeds=1",
+            *QUICK,
+            *keys,
+            out=tmp_path / out,
+        )
+        run("export", model_dir=tmp_path / out / "model", input=path, output=tmp_path / f"{out}-export", formats="int8")
+        run(
+            "predict",
+            model_dir=tmp_path / f"{out}-export/int8",
+            input=path,
+            output=tmp_path / "s.parquet",
+            keep="${oc.env:HOME},${",
+        )
+        assert pq.read_schema(tmp_path / "s.parquet").names == ["${oc.env:HOME}", "${", "score"]

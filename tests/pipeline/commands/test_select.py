@@ -13,9 +13,9 @@ from torchrec import EmbeddingBagCollection
 
 from benchmarks.planted import planted_rows, recovered
 from fieldcut import FieldcutError
-from fieldcut.pipeline.data.demo import demo_rows
+from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.selection.tables import embedding_bytes, load_tables
-from tests.helpers import QUICK, scores_in, splits_of, write
+from tests.helpers import QUICK, contents, scores_in, splits_of, write
 
 SEARCH_ONLY = ("verdict.seeds=0", "train.tensorboard=false")
 
@@ -309,3 +309,28 @@ def test_a_memory_budget_keeps_no_row_id_and_no_constant_unless_told_to(run, tmp
     keys = [f"data.path={write(tmp_path / 'rows.parquet', rows)}", "budget.memory=99%", "budget.keep=land"]
     result = run("select", *keys, *QUICK, *SEARCH_ONLY, out=tmp_path / "run")
     assert {"id", "app"} <= set(result["dropped"]) and "land" in result["kept"]
+
+
+def test_constants_and_row_ids_are_called_so(run, tmp_path):
+    rows = demo_rows(3000).select(["label", "ad", "site"]).to_pydict()
+    rows |= {"fee": [0.25] * 3000, "os": ["ios"] * 3000, "request": [f"r{row}" for row in range(3000)]}
+    result = run(
+        "select",
+        f"data.path={write(tmp_path / 'rows.parquet', rows)}",
+        "budget.fields=2",
+        *SEARCH_ONLY,
+        out=tmp_path / "run",
+    )
+    reasons = {field["name"]: field["reason"] for field in result["fields"] if not field["kept"]}
+    assert reasons == {"fee": "constant", "os": "constant", "request": "row id"}
+
+
+def test_runs_from_one_search_count_each_other_and_only_read_its_folder(run, clicks, tmp_path):
+    run("select", f"data.path={clicks}", *QUICK, "budget.fields=3", "verdict.seeds=1", out=tmp_path / "first")
+    before = contents(tmp_path / "first")
+    later = [
+        run("select", f"budget.fields={count}", from_run=tmp_path / "first", out=tmp_path / str(count))
+        for count in (4, 5)
+    ]
+    assert [result["verdict"]["taken_on_these_rows"] for result in later] == [2, 3]
+    assert contents(tmp_path / "first") == before

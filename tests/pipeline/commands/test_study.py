@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.data.demo import demo_rows
+from fieldcut.pipeline.clicks.demo import demo_rows
 from tests.helpers import QUICK, write
 
 FIELDS = ["ad", "price", "browser"]

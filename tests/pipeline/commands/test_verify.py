@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -56,3 +58,35 @@ def test_rows_are_matched_by_key_to_labels_held_elsewhere(run, tmp_path):
 def test_files_that_cannot_be_compared_are_refused(run, tmp_path, columns, message):
     with pytest.raises(FieldcutError, match=message):
         run("verify", **score_files(tmp_path, columns), out=tmp_path / "run")
+
+
+@pytest.mark.parametrize("side", ["full", "pruned"])
+@pytest.mark.parametrize("moved", [20_000, 8000])
+def test_scores_in_another_order_are_never_safe(run, tmp_path, side, moved):
+    truth, files = (
+        write(tmp_path / "truth.parquet", {"label": SCORED.labels}),
+        score_files(tmp_path, lambda scores, _: {"score": scores}),
+    )
+    order = np.r_[np.random.default_rng(0).permutation(moved), IDS[moved:]]
+    for path, scores in zip(files[side].split(","), getattr(SCORED, side), strict=True):
+        write(Path(path), {"score": scores[order]})
+    if (side, moved) == ("pruned", 8000):
+        assert run("verify", f"data.test={truth}", **files, out=tmp_path / "run")["verdict"]["outcome"] == "worse"
+    else:
+        with pytest.raises(FieldcutError, match=rf"{side}-0\.parquet has an AUC of .* another order"):
+            run("verify", f"data.test={truth}", **files, out=tmp_path / "run")
+
+
+def test_ids_that_the_files_share_must_agree(run, tmp_path):
+    files = score_files(
+        tmp_path,
+        lambda scores, seed: {"label": SCORED.labels, "score": scores, "row_id": np.roll(IDS, seed), "logit": scores},
+    )
+    with pytest.raises(FieldcutError, match="its 'row_id' differs"):
+        run("verify", **files, out=tmp_path / "run")
+
+
+def test_one_side_cannot_be_the_other(run, tmp_path):
+    files = score_files(tmp_path, lambda scores, _: {"label": SCORED.labels, "score": scores})
+    with pytest.raises(FieldcutError, match="hold the same scores"):
+        run("verify", full=files["full"], pruned=files["full"], out=tmp_path / "run")

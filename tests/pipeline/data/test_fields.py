@@ -56,29 +56,18 @@ def test_kinds_are_inferred(schema_for):
     assert {name: spec.kind for name, spec in schema.fields.items()} == expected
 
 
-def test_labels_tell_unnamed_codes_from_quantities(prepared, tmp_path):
-    x, y = RANDOM.zipf(1.3, (2, 30_000)) % 500
-    logit = RANDOM.normal(size=500)[x] + np.log1p(y) / 2 - 1
-    path = write(tmp_path / "rows.parquet", {"label": RANDOM.logistic(size=len(x)) < logit, "x": x, "y": y})
-    assert {name: spec.kind for name, spec in prepared(path).schema.fields.items()} == {
-        "x": "categorical",
-        "y": "numeric",
-    }
-
-
 @pytest.mark.parametrize(
-    ("name", "codes", "quantities"),
+    ("name", "categories", "both"),
     [
-        ("criteo", ["C1"], [f"I{number}" for number in range(1, 14)]),
-        ("census", ["det_ind_code", "det_occ_code"], ["age", "wage_per_hour", "capital_losses", "weeks_worked"]),
-        ("movielens-1m", ["movie", "user", "occupation", "zip"], ["year"]),
+        ("criteo", ["C1"], ["I2", "I5"]),
+        ("census", ["det_ind_code", "det_occ_code"], ["wage_per_hour"]),
+        ("movielens-1m", ["zip"], ["movie", "user"]),
     ],
 )
-def test_real_codes_and_quantities(prepared, shared, name, codes, quantities):
-    fields = prepared(None, *splits_of(shared / "splits" / name)).schema.fields
-    assert [fields[name].kind for name in codes + quantities] == ["categorical"] * len(codes) + ["numeric"] * len(
-        quantities
-    )
+def test_real_codes_and_quantities(prepared, shared, name, categories, both):
+    schema = prepared(None, *splits_of(shared / "splits" / name)).schema
+    assert {(schema.fields[name].kind, schema.table_of[name].knots) for name in categories} == {("categorical", 0)}
+    assert all(schema.table_of[name].knots and schema.table_of[name].ids == "vocabulary" for name in both)
 
 
 def test_encoders_are_fitted_on_training_rows_only(prepared, tmp_path):

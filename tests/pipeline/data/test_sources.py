@@ -2,21 +2,16 @@
 
 import csv
 import json
-import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.data.demo import demo_rows
-from tests.helpers import QUICK, cycle, ids_of, labelled, shell, stored, write
+from fieldcut.pipeline.clicks.demo import demo_rows
+from tests.helpers import QUICK, cycle, ids_of, labelled, shell, stored, total_rows, write
 
 ROWS = demo_rows(1500).append_column("user_id", cycle([2**64 - 1, 2**64 - 2, None], 1500, pa.uint64()))
-
-
-def total_rows(dataset):
-    return sum(split.rows for split in dataset.splits.values())
 
 
 def assert_same(dataset, reference):
@@ -165,12 +160,11 @@ def test_a_publishers_test_file_has_no_label_and_is_scored(run, shared, tmp_path
     assert pq.read_metadata(tmp_path / "scores.parquet").num_rows == 200
 
 
-def test_training_on_prepared_data_needs_neither_duckdb_nor_the_cache(run, tmp_path):
+def test_training_on_prepared_data_needs_neither_the_raw_files_nor_the_cache(run, tmp_path):
     path = save_text(tmp_path / "rows.csv")
     run("prepare", f"data.path={path}", cache=tmp_path / "cache", out=tmp_path / "prepared")
     expected = run("train", f"data.path={path}", *QUICK, out=tmp_path / "raw")
     shell("fieldcut", "cache", "clear", f"cache={tmp_path / 'cache'}")
-    (tmp_path / "duckdb.py").write_text("raise ImportError")
-    environment = f"PYTHONPATH={':'.join([str(tmp_path), *sys.path])}"
-    shell("env", environment, "fieldcut", "train", "data.path=prepared", *QUICK, "device=cpu", "out=run", cwd=tmp_path)
+    path.unlink()
+    shell("fieldcut", "train", "data.path=prepared", *QUICK, "device=cpu", "out=run", cwd=tmp_path)
     assert json.loads((tmp_path / "run/result.json").read_text())["test"] == pytest.approx(expected["test"], abs=1e-3)

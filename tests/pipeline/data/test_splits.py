@@ -8,7 +8,7 @@ import pytest
 
 from fieldcut import FieldcutError
 from fieldcut.pipeline.data.splits.split import Sampling
-from tests.helpers import cycle, labelled, splits_of, stored, write
+from tests.helpers import cycle, labelled, splits_of, stored, total_rows, write
 
 SPLITS = ("train", "valid", "test")
 START = datetime.datetime(2024, 3, 1)
@@ -42,7 +42,7 @@ def test_ways_to_name_the_label(prepared, tmp_path, values, override):
         ({"label": cycle(["yes", "no"])}, "data.label=label", "'yes' is not a number.*data.positive"),
         ({"label": cycle([1, 0, None])}, "data.label=label", "some rows have no label"),
         ({"label": cycle([1])}, "data.label=label", "only positive"),
-        ({}, "data.positive=yes", "only negative"),
+        ({}, "data.positive=sold", "only negative"),
         ({}, "data.label=lable", "no column 'lable'.*Did you mean 'label'"),
         ({"w": cycle([1.0, -1.0])}, "data.weight=w", "'w': a weight is -1"),
         ({}, "data.split=time", "data.time="),
@@ -137,3 +137,56 @@ def test_sampling_takes_exactly_its_rows_however_they_are_chunked(seed):
     whole = sampling.mask(0, total)
     assert whole.sum() == sampling.wanted
     assert np.array_equal(np.r_[sampling.mask(0, cut), sampling.mask(cut, total - cut)], whole)
+
+
+SECONDS = 1_704_067_200 + np.arange(2000) * 864
+
+
+def with_one(value, others):
+    return [*others[:7], value, *others[8:]]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"timestamp": pa.array(with_one(None, SECONDS.tolist()), pa.timestamp("s"))},
+        {"timestamp": with_one(0, SECONDS.tolist())},
+        {
+            "timestamp": with_one(-1, SECONDS.tolist()),
+            "birth_date": cycle([datetime.date(1990, 1, day) for day in (1, 2, 3)]),
+        },
+        *(
+            {"timestamp": with_one(stray, SECONDS.astype("datetime64[s]").astype(str))}
+            for stray in ("unknown", "\\N", "0000-00-00 00:00:00", "9999-12-31 23:59:59")
+        ),
+        {"timestamp": [f"{moment} +0000".replace("T", " ") for moment in SECONDS.astype("datetime64[s]")]},
+        {"timestamp": [str(moment).replace("T", " ").replace("-", "/") for moment in SECONDS.astype("datetime64[s]")]},
+    ],
+)
+def test_a_few_stray_times_change_neither_the_split_nor_the_rows(prepared, tmp_path, columns):
+    dataset = prepared(write(tmp_path / "rows.parquet", labelled(**columns)))
+    assert dataset.split == "by time (timestamp): validation from 2024-01-17, test from 2024-01-19"
+    assert total_rows(dataset) == 2000 and dataset.schema.fields["timestamp"].kind == "time"
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"birth_date": pa.array(SECONDS, pa.timestamp("s"))}, "holds times: birth_date.*data.time="),
+        (
+            {"timestamp": pa.array(SECONDS, pa.timestamp("s"), mask=np.arange(2000) % 5 == 0)},
+            "20% of the rows have no time",
+        ),
+        ({"timestamp": cycle(["Monday noon", "Friday night"])}, "100% of the rows have no time.*format"),
+        ({"label": cycle(["yes", "no", "Yes"])}, "'Yes' is almost the positive value"),
+        ({"label": cycle(["yes", "no", "yes."])}, "'yes.' is almost the positive value"),
+        ({"label": cycle(["yes", "no", "\\N"])}, "some rows have no label"),
+    ],
+)
+def test_a_doubt_about_times_or_labels_stops_the_job(prepared, tmp_path, columns, message):
+    with pytest.raises(FieldcutError, match=message):
+        prepared(write(tmp_path / "rows.parquet", labelled(**columns)), *["data.positive=yes"] * ("label" in columns))
+
+
+def test_a_timestamp_of_plain_numbers_gives_the_order(prepared, tmp_path):
+    assert prepared(write(tmp_path / "rows.parquet", labelled(timestamp=np.arange(2000)))).split.startswith("by time")

@@ -89,7 +89,9 @@ def test_lists_stay_with_their_rows_in_batches_that_cut_row_groups(prepared, wor
 
 
 def test_rare_ids_are_hidden_more_often_than_common_ones(prepared, world, tmp_path):
-    dataset = prepared(write(tmp_path / "rows.parquet", labelled(20_000, rare=(np.arange(20_000) % 1000).astype(str))))
+    dataset = prepared(
+        write(tmp_path / "rows.parquet", labelled(20_000, rare=[f"r{row % 1000}" for row in range(20_000)]))
+    )
     (batch,) = Loader(dataset.lanes("train", world), dataset.schema, CPU, rare_id_dropout=4).batches(20_000)
     hidden = {name: (batch.features[name].values() == UNSEEN_ID).float().mean().item() for name in ("rare", "site")}
     assert hidden == pytest.approx({"rare": 4 / (4 + 16), "site": 0}, abs=0.015)
@@ -100,7 +102,8 @@ def test_counts_are_exact_when_they_spill(world, tmp_path, monkeypatch, seed):
     monkeypatch.setattr(counting, "_RUN_ENTRIES", 64)
     random = np.random.default_rng(seed)
     chunks = [(index % 2, pa.array(random.zipf(1.2, 300) % 900)) for index in range(30)]
-    counted = counting.count_values(chunks, 3, min_count=3, max_size=50, scratch=tmp_path, world=world)
+    counts = [(table, *values.cast(pa.large_string()).value_counts().flatten()) for table, values in chunks]
+    counted = counting.count_values(counts, 3, min_count=3, max_size=50, scratch=tmp_path, world=world)
     assert len(list(tmp_path.iterdir())) > 5
     for number, count in enumerate(counted):
         truth = Counter(str(value) for owner, values in chunks if owner == number for value in values.to_pylist())
@@ -118,7 +121,7 @@ def test_the_cache_is_reused_until_input_or_settings_change(prepared, tmp_path):
     path.write_text("label,site\n" + "0,a\n1,b\n0,a\n" * 100)
     first, pieces = prepared(path, cache), pieces_in(tmp_path / "cache")
     assert prepared(path, cache).key == first.key and pieces_in(tmp_path / "cache") == pieces
-    assert prepared(path, cache, "data.min_count=1").key != first.key
+    assert prepared(path, cache, "data.min_count=1").folder != first.folder
     before = path.stat()
     path.write_text("label,site\n" + "1,a\n1,b\n0,a\n" * 100)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.data.demo import demo_rows
+from fieldcut.pipeline.clicks.demo import demo_rows
 from tests.helpers import EXACT, QUICK, assert_all_end, model_id, result_of, shell, wait_for, weights_of, write
 
 KILLS = int(os.environ.get("FIELDCUT_KILLS", 3))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from fieldcut.pipeline.data.demo import demo_rows
+from fieldcut.pipeline.clicks.demo import demo_rows
 from tests.helpers import EXACT, QUICK, SMALL_SEQUENCE, result_of, scores_in, shell, splits_of, weights_of, write
 
 GPU = pytest.mark.gpu

@@ -9,7 +9,7 @@ import pytest
 
 from fieldcut import FieldcutError
 from fieldcut.configs.compose import compose_job
-from fieldcut.pipeline.sequences import timelines
+from fieldcut.pipeline.sequences import raw_log
 from fieldcut.pipeline.sequences.demo import demo_log
 from fieldcut.pipeline.sequences.trials import load_log
 from tests.helpers import write
@@ -48,7 +48,7 @@ def window(items, place):
 
 @pytest.mark.parametrize("repeats", ["drop", "keep"])
 def test_leave_one_out_equals_a_plain_loop_in_many_groups(windows, tmp_path, monkeypatch, repeats):
-    monkeypatch.setattr(timelines, "_GROUP_ROWS", 300)
+    monkeypatch.setattr(raw_log, "_GROUP_ROWS", 300)
     random = np.random.default_rng(0)
     log = pa.table({"user_id": random.integers(400, size=2000), "timestamp": random.permutation(2000)})
     log = log.append_column("item_id", [random.zipf(1.3, 2000).clip(max=300).astype(str)])

@@ -9,7 +9,7 @@ import pytest
 
 from fieldcut import FieldcutError
 from fieldcut.models.registry import MODELS
-from fieldcut.pipeline.data.demo import demo_rows
+from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.serving.scorer import Scorer
 from tests.helpers import scores_in, shell, write
 

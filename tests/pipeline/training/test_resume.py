@@ -11,7 +11,7 @@ import safetensors.numpy
 import yaml
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.data.demo import demo_rows
+from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.runtime import stopping
 from tests.helpers import QUICK, SMALL_SEQUENCE, model_id, write
 

@@ -9,10 +9,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from fieldcut import FieldcutError
 from fieldcut.configs.compose import compose_job
 from fieldcut.pipeline.clicks.budgeting import plan_budget
+from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.clicks.holdout import Holdout
 from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.search import make_probes
-from fieldcut.pipeline.data.demo import demo_rows
 from fieldcut.pipeline.data.fields.encode import Bags
 from fieldcut.pipeline.data.stream.batches import Loader, jagged
 from fieldcut.pipeline.training.loop import train_steps

@@ -1,0 +1,78 @@
+"""What commit 2cd4770 stored still opens, scores alike and resumes. `released/write_files.py` made the archive."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from fieldcut.pipeline.data.sources.files import InputFile
+from fieldcut.selection.tables import load_tables
+from tests.helpers import QUICK, ROOT, contents, result_of, scores_in
+
+
+@pytest.fixture
+def commands(tmp_path, monkeypatch):
+    """Unpacks the files here. The inputs pass for the very files that the release read."""
+    with tarfile.open(ROOT / "tests/released/2cd4770.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    about, identity = json.loads(Path("about.json").read_text()), InputFile.identity.fget
+    monkeypatch.setattr(
+        InputFile, "identity", property(lambda file: about["stamps"].get(file.location.name) or identity(file))
+    )
+    return about["commands"]
+
+
+@pytest.mark.parametrize(
+    ("model", "scores"), [("trained/model", "trained"), ("selected/model", "selected"), ("export/int8", "int8")]
+)
+def test_click_models_give_their_scores(run, commands, model, scores):
+    run("predict", model_dir=model, input="clicks.parquet", output="now.parquet")
+    assert scores_in("now.parquet") == pytest.approx(scores_in(f"{scores}.parquet"), abs=1e-6)
+
+
+def test_a_next_item_model_gives_its_recommendations(run, commands):
+    run("recommend", model_dir="manas/model", input="log.parquet", output="now.parquet", k=3)
+    assert pq.read_table("now.parquet").drop_columns("score") == pq.read_table("top.parquet").drop_columns("score")
+    assert scores_in("now.parquet") == pytest.approx(scores_in("top.parquet"), abs=1e-5)
+
+
+@pytest.mark.parametrize("tables", ["selected/pruned.yaml", "trained/model/schema.yaml", "export/json/tables.json"])
+def test_table_configs_train(run, commands, tables):
+    fields = {name for table in load_tables(tables) for name in table.feature_names}
+    assert set(run("train", "data.path=clicks.parquet", *QUICK, tables=tables, out="now")["fields"]) == fields
+
+
+def test_a_model_is_a_warm_start(run, commands):
+    result = run(
+        *commands["trained"], "data.path=clicks.parquet", "train.epochs=1", warm_start="trained/model", out="now"
+    )
+    assert result["valid"]["auc"] > result_of(Path("trained"))["valid"]["auc"] - 0.02
+
+
+@pytest.mark.parametrize("out", ["prepared", "selected", "trained", "manas"])
+def test_a_finished_run_is_found_as_it_was(run, commands, out):
+    before = contents(Path(out))
+    run(*commands[out], out=out)
+    assert {name for name, content in contents(Path(out)).items() if before.get(name) != content} <= {"config.yaml"}
+
+
+@pytest.mark.parametrize(
+    ("stopped", "whole"), [("stopped-train", "trained"), ("stopped-select", "selected"), ("stopped-manas", "manas")]
+)
+def test_a_stopped_run_goes_on_from_its_checkpoint(run, commands, stopped, whole, capsys):
+    result, expected = run(*commands[stopped], out=stopped), result_of(Path(whole))
+    assert "Resumed at step" in capsys.readouterr().out
+    part, metric = {"trained": ("test", "auc"), "selected": ("pruned", "auc"), "manas": ("valid", "full/ndcg@10")}[
+        whole
+    ]
+    assert result[part][metric] == pytest.approx(expected[part][metric], abs=0.002)
+
+
+def test_a_search_and_its_full_models_are_reused(run, commands, capsys):
+    result = run("select", "budget.fields=2", from_run="selected", out="now")
+    printed = capsys.readouterr().out
+    assert "Searched" not in printed and "Trained the full model" not in printed
+    assert result["full"]["auc"] == pytest.approx(result_of(Path("selected"))["full"]["auc"])
