@@ -1,6 +1,5 @@
 """Judge a cut from the test scores of the full and the pruned model, over several seeds."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -134,19 +133,25 @@ def judge(
 
 def beats_chance(scored: Scored, scores: Array) -> bool:
     """Whether the AUC lies above one half by more than scores that know nothing of the labels reach."""
-    error = math.sqrt(sum(_unseen_shares(dataclasses.replace(scored, groups=None))) / 12)
+    error = math.sqrt(sum(np.sum((each / each.sum()) ** 2) for each in _by_class(scored)) / 12)
     return metrics.auc(scored.labels, scores, scored.weights).value - 0.5 > _CHANCE_ERRORS * error
+
+
+def _by_class(scored: Scored) -> tuple[Array, Array]:
+    return scored.weights * scored.labels, scored.weights * (1 - scored.labels)
 
 
 def _unseen_shares(scored: Scored) -> list[float]:
     """The share of the clicks' weight, and of the other rows', that one more draw could hold.
 
-    That is as much as the draw of a typical one of them holds. A group may also click on every row of a mean group.
+    That is the root mean square of the share that each one's own draw holds. A group of the mean size may also click
+    on every row.
     """
     by_draw = scored.by_draw if scored.draws_groups else np.asarray
-    clicks, others = (by_draw(scored.weights * labels) for labels in (scored.labels, 1 - scored.labels))
+    clicks, others = map(by_draw, _by_class(scored))
     turned = others.mean() / clicks.sum() if scored.draws_groups else 0
-    return [float(clicks @ clicks / clicks.sum() ** 2 + turned), float(others @ others / others.sum() ** 2)]
+    typical = [math.sqrt(np.sum((weights / weights.sum()) ** 3)) for weights in (clicks, others)]
+    return [typical[0] + float(turned), typical[1]]
 
 
 def _changes(scored: Scored) -> dict[str, Difference]:

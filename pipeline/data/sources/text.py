@@ -21,6 +21,7 @@ from fieldcut.pipeline.data.sources.files import InputFile
 from fieldcut.pipeline.data.sources.values import BadValue, text_column
 
 _ROW_GROUP_CELLS, _JSON_ROWS = 2**21, 2048
+_JSON_NAME, _JSON_START = r"(?i)\.(jsonl?|ndjson)\b", r'\s*(\[\s*)?\{\s*["}]'
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".deflate": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
 
@@ -40,7 +41,9 @@ def converted(file: InputFile, settings: TextSettings, expected: Sequence[str], 
                 ) as text,
             ):
                 head = [line.removeprefix("\ufeff") for line in itertools.islice(text, HEAD_LINES)]
-                if re.match(r'\s*(\[\s*)?\{\s*["}]', "".join(head)) and not settings.delimiter:
+                if re.search(_JSON_NAME, location.name) or (
+                    re.match(_JSON_START, "".join(head)) and not settings.delimiter
+                ):
                     tables = _json_tables(head, text, scratch)
                 else:
                     tables = delimited_tables(head, text, settings, expected, scoring)

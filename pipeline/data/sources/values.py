@@ -19,7 +19,17 @@ NUMBER_PATTERN = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 # What pandas, NumPy, Spark, Hive and spreadsheets write for null. These are null in every kind of column.
 NULL_MARKERS = ("", "\\N", "NULL", "null", "nan", "NaN", "<NA>", "NaT", "#N/A")
 # These, in any case, are null among numbers and times. In a category they may be values: NA is also Namibia.
-_GAPS = (*map(str.lower, NULL_MARKERS), "na", "n/a", "none", "?", "-", "0000-00-00", "0000-00-00 00:00:00")
+_GAPS: tuple[str, ...] = (
+    *map(str.lower, NULL_MARKERS),
+    "na",
+    "n/a",
+    "none",
+    "?",
+    "-",
+    "0000-00-00",
+    "0000-00-00 00:00:00",
+)
+_GAPS += ("#div/0!", "#value!", "#num!", "#ref!")
 BYTES_MARK = "\\x"
 _FAMILIES = {
     "null": ("null",),
