@@ -27,6 +27,7 @@ PLACEMENT_KEYS = (
     "checkpoint_seconds",
     "resources",
     "allow_model",
+    "spread",
 )
 # A scheduler sets this to its process id, to have the launcher stop when the scheduler is killed.
 PARENT_VARIABLE = "FIELDCUT_PARENT_PID"
@@ -146,6 +147,7 @@ class SearchJob(ClickJob):
 class SelectJob(SearchJob):
     verdict: VerdictSettings = field(default_factory=VerdictSettings)
     from_run: str | None = None
+    spread: bool | None = None
     dry_run: bool = False
 
 

@@ -4,7 +4,7 @@ import importlib.util
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 __version__ = "0.1.0"
 
@@ -25,13 +25,26 @@ class Problems(dict[str, str]):
     """The first error about each subject, kept so that one message can report them all."""
 
     @classmethod
-    def each(cls, function: Callable[[T], R], items: Iterable[T]) -> dict[T, R]:
-        """The result for every item, or one error that names all the items that failed."""
-        problems, results = cls(), {}
-        for item in items:
-            with problems.collecting():
-                results[item] = function(item)
+    def each(cls, function: Callable[[T], R], items: Iterable[T], apply: Callable[..., Iterable[Any]] = map) -> dict[T, R]:
+        """The result for every item, or one error that names all the items that failed. `apply` works as `map` does."""
+        problems = cls()
+        results = problems.of_sound(function, items, apply)
         problems.report()
+        return results
+
+    def of_sound(self, function: Callable[[T], R], items: Iterable[T], apply: Callable[..., Iterable[Any]] = map) -> dict[T, R]:
+        """The results for the items that do not fail. The others' errors are kept, in the order of the items."""
+
+        def attempt(item: T) -> tuple[T, Any]:
+            try:
+                return item, function(item)
+            except FieldcutError as error:
+                return item, error
+
+        results = dict(apply(attempt, items))
+        for item in [item for item, result in results.items() if isinstance(result, FieldcutError)]:
+            error = results.pop(item)
+            self.setdefault(error.subject, str(error))
         return results
 
     @contextmanager

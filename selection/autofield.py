@@ -33,8 +33,8 @@ class AutoField(LearnedGates):
         self._gumbel, self._threshold = gumbel, threshold
 
     @property
-    def temperature(self) -> float:
-        return max(self._min_temperature, 1 - self._cooling * self.step)
+    def temperature(self) -> torch.Tensor:
+        return (1 - self._cooling * self._step_on_device).clamp(min=self._min_temperature)
 
     def gate_values(self, row_keys: torch.Tensor) -> torch.Tensor:
         if not self._gumbel:

@@ -17,7 +17,7 @@ from fieldcut.selection.overlap import overlaps
 from fieldcut.selection.pairs import Partners, unlearned_pairs
 from fieldcut.selection.round import Knowledge, Round
 from fieldcut.selection.selector import Probe, Selector
-from fieldcut.selection.shrinking import within_rows, within_widths
+from fieldcut.selection.shrinking import Shrinking
 
 # The closed fields that stay in training, and the most of the rows that they are shown to.
 _BENCH, _BENCH_RATE = 6, 0.5
@@ -26,7 +26,7 @@ _MAX_RETURNS = 12
 _CROWD = 40
 # When, as shares of the warm-up, the controller first looks at validation rows.
 _PREVIEWS = (0.2, 0.55)
-_MIN_RISK = 0.05
+_MIN_RISK, _WIDTH_CHOICES = 0.05, 3
 
 
 class Elimination(Selector):
@@ -56,6 +56,23 @@ class Elimination(Selector):
         self._open = torch.ones(len(self.fields), device=self.device)
         self._risk = self._mask(name for unit in self._units for name in unit)
         self._on_bench = torch.zeros_like(self._open)
+        self._shrinking = Shrinking(self.costs.tables, self.budget.shrinkable, self.gates, self.device, _WIDTH_CHOICES)
+        self._shrink()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in super().state_dict().items() if name != "_shrinking"}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._shrink()
+
+    def _shrink(self) -> None:
+        """Some rows see narrower tables. That moves the signal into the leading columns, as retraining would."""
+        choices = [self._ledger.sizes["width"]]
+        while len(choices) < _WIDTH_CHOICES:
+            halvings = (self.budget.halvings(table, "width", width)[:1] for table, width in choices[-1].items())
+            choices.append(choices[-1] | {move.table: move.size for moves in halvings for move in moves})
+        self._shrinking.set(self._ledger.sizes["rows"], choices)
 
     def gate_values(self, row_keys: torch.Tensor) -> torch.Tensor:
         # A Gumbel gate at temperature 0 is this Bernoulli draw.
@@ -74,18 +91,13 @@ class Elimination(Selector):
         return mask
 
     def restrict(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
-        return within_rows(features, self.costs.tables, self._ledger.sizes["rows"], self.budget.shrinkable)
+        return self._shrinking.within_rows(features)
 
     def gate(self, pooled: KeyedTensor, row_keys: torch.Tensor | None = None) -> KeyedTensor:
         row_keys = self.row_keys(len(pooled.values()), row_keys)
         if self.budget.narrowable:
-            # Some rows see narrower tables. That moves the signal into the leading columns, as retraining would.
-            choices = [self._ledger.sizes["width"]]
-            for _ in range(2):
-                halvings = (self.budget.halvings(table, "width", width)[:1] for table, width in choices[-1].items())
-                choices.append(choices[-1] | {move.table: move.size for moves in halvings for move in moves})
-            chosen = (self.noise(row_keys, stream=2, per_field=False)[:, 0] * len(choices)).long()
-            pooled = within_widths(pooled, self.costs.tables, choices, chosen)
+            chosen = (self.noise(row_keys, stream=2, per_field=False)[:, 0] * _WIDTH_CHOICES).long()
+            pooled = self._shrinking.within_widths(pooled, chosen)
         return super().gate(pooled, row_keys)
 
     @property
@@ -146,14 +158,19 @@ class Elimination(Selector):
             axis: sizes | {move.table: move.size for move in moves if move.axis == axis}
             for axis, sizes in self._ledger.sizes.items()
         }
-        played = Round(self, self._ledger, moves, (self._pool(probe, halved) for probe in probes), self._knowledge)
+        after = None
+        if halved != self._ledger.sizes:
+            after = Shrinking(self.costs.tables, self.budget.shrinkable, self.gates, self.device).set(
+                halved["rows"], [halved["width"]]
+            )
+        played = Round(self, self._ledger, moves, (self._pool(probe, after) for probe in probes), self._knowledge)
         self._halving_values |= {(move.table, move.axis): played.value(move) for move in moves if move.table}
         # Hiding a strong field would only teach a weaker one to stand in for it.
         units = set(self._units)
         ranked = sorted((move for move in moves if move.fields in units), key=played.value)
         risks = np.linspace(1, _MIN_RISK, len(ranked))
         by_name = {name: risk for move, risk in zip(ranked, risks, strict=True) for name in move.fields}
-        self._risk = self._risk.new_tensor([by_name.get(name, 1) for name in self.fields]) * (self._risk > 0)
+        self._risk.copy_(self._risk.new_tensor([by_name.get(name, 1) for name in self.fields]) * (self._risk > 0))
         return played
 
     def _play_round(self, probes: Sequence[Probe]) -> None:
@@ -179,8 +196,9 @@ class Elimination(Selector):
             for step in steps:
                 self._ledger.apply(step.move)
             self._taken += self._partners.label(steps)
-        self._open = self._mask(self._ledger.open)
-        self._on_bench = self._mask(name for step in bench for name in step.move.fields)
+        self._open.copy_(self._mask(self._ledger.open))
+        self._on_bench.copy_(self._mask(name for step in bench for name in step.move.fields))
+        self._shrink()
 
     def _may_return(self, step: Step, value: float, coming: Step) -> bool:
         if step.move in self._returned or len(self._returned) >= _MAX_RETURNS:
@@ -195,13 +213,13 @@ class Elimination(Selector):
         self._ledger.apply(move)
         return value_per_cost(sum(map(played.gain, move.fields)), cost)
 
-    def _pool(self, probe: Probe, halved: dict[str, dict[str, int]]) -> Pooled:
-        def pool(sizes: dict[str, dict[str, int]]) -> KeyedTensor:
-            features = within_rows(probe.features, self.costs.tables, sizes["rows"], self.budget.shrinkable)
-            return within_widths(probe.pooled(features), self.costs.tables, [sizes["width"]])
+    def _pool(self, probe: Probe, halved: Shrinking | None) -> Pooled:
+        def pool(shrinking: Shrinking) -> KeyedTensor:
+            pooled = probe.pooled(shrinking.within_rows(probe.features))
+            return shrinking.within_widths(pooled) if self.budget.narrowable else pooled
 
-        pooled = pool(self._ledger.sizes)
-        if halved == self._ledger.sizes:
+        pooled = pool(self._shrinking)
+        if halved is None:
             return Pooled(probe, [pooled], self.gates)
         left = pool(halved)
         return Pooled(probe, [left, with_values(pooled, pooled.values() - left.values())], self.gates)

@@ -12,20 +12,19 @@ class FieldGates:
 
     def __init__(self, fields: Sequence[str]) -> None:
         self.index = {name: position for position, name in enumerate(fields)}
-        self._owners: dict[tuple[str, ...], torch.Tensor] = {}
+        self._owners: dict[tuple[tuple[str, ...], tuple[int, ...]], torch.Tensor] = {}
 
     def __call__(self, pooled: KeyedTensor, gates: torch.Tensor) -> KeyedTensor:
         """`gates` is [rows, fields] or [1, fields], in the order of the fields given at construction."""
         values, widths = pooled.values(), pooled.length_per_key()
         if len(set(widths)) > 1:
             return with_values(pooled, values * self.per_column(pooled, gates.to(values.dtype)))
-        scales = gates.index_select(1, self._owner_of_keys(pooled)).to(values.dtype)
+        scales = gates.index_select(1, self._owners_of(pooled, [1] * len(widths))).to(values.dtype)
         return with_values(pooled, (values.unflatten(1, (len(widths), widths[0])) * scales.unsqueeze(2)).flatten(1))
 
     def per_column(self, pooled: KeyedTensor, per_field: torch.Tensor) -> torch.Tensor:
         """[rows, fields] spread out over the columns that each field has in the pooled tensor."""
-        owners = self._owner_of_keys(pooled)
-        return per_field.index_select(1, owners.repeat_interleave(owners.new_tensor(pooled.length_per_key())))
+        return per_field.index_select(1, self._owners_of(pooled, pooled.length_per_key()))
 
     def per_field(self, pooled: KeyedTensor, per_column: torch.Tensor) -> torch.Tensor:
         """[rows, columns] added up by field."""
@@ -36,12 +35,15 @@ class FieldGates:
         """The field of each key. TorchRec writes FIELD@TABLE when a field is looked up in several tables."""
         return [key if key in self.index else key.rpartition("@")[0] for key in pooled.keys()]  # noqa: SIM118
 
-    def _owner_of_keys(self, pooled: KeyedTensor) -> torch.Tensor:
-        keys = tuple(pooled.keys())
-        if keys not in self._owners:
-            owners = [self.index[name] for name in self.owners(pooled)]
-            self._owners[keys] = torch.tensor(owners, device=pooled.values().device)
-        return self._owners[keys]
+    def _owners_of(self, pooled: KeyedTensor, repeats: Sequence[int]) -> torch.Tensor:
+        """The number of each key's field, repeated. It is kept, since a replayed step cannot make it of a list."""
+        key = tuple(pooled.keys()), tuple(repeats)
+        if key not in self._owners:
+            owners = [
+                self.index[name] for name, count in zip(self.owners(pooled), repeats, strict=True) for _ in range(count)
+            ]
+            self._owners[key] = torch.tensor(owners, device=pooled.values().device)
+        return self._owners[key]
 
 
 def with_values(pooled: KeyedTensor, values: torch.Tensor) -> KeyedTensor:
@@ -52,17 +54,19 @@ def name_keys(names: Sequence[str]) -> torch.Tensor:
     return torch.tensor([zlib.crc32(name.encode()) for name in names])
 
 
-def keyed_uniform(row_keys: torch.Tensor, column_keys: torch.Tensor, draw: int) -> torch.Tensor:
+def keyed_uniform(row_keys: torch.Tensor, column_keys: torch.Tensor, draw: torch.Tensor | int) -> torch.Tensor:
     """[rows, columns] uniform noise in (0, 1) that depends on the keys and not on their positions.
 
     A row therefore gets the same gates on whichever rank it lands.
     """
-    rows = _mix(row_keys + _mix(torch.tensor(draw, device=row_keys.device)))
-    bits = _mix(rows.unsqueeze(1) + _mix(column_keys))
+    rows = mix_keys(
+        row_keys + mix_keys(torch.as_tensor(draw, device=row_keys.device) if isinstance(draw, int) else draw)
+    )
+    bits = mix_keys(rows.unsqueeze(1) + mix_keys(column_keys))
     return ((bits & 0x7FFFFF).float() + 0.5) / 2**23
 
 
-def _mix(keys: torch.Tensor) -> torch.Tensor:
+def mix_keys(keys: torch.Tensor) -> torch.Tensor:
     keys = (keys ^ (keys >> 31)) * 0x2545F4914F6CDD1D
     keys = (keys ^ (keys >> 29)) * 0x5851F42D4C957F2D
     return keys ^ (keys >> 32)

@@ -28,6 +28,11 @@ class LearnedGates(Ranking):
         """As `gate`, with a gradient for the logits."""
         return self.gates(pooled, self.gate_values(row_keys))
 
+    def gradients(self) -> list[torch.Tensor]:
+        if self.logits.grad is None:
+            self.logits.grad = torch.zeros_like(self.logits)
+        return [self.logits.grad]
+
     def penalty(self) -> torch.Tensor:
         """Added to the mean loss that the logits learn from."""
         return 0 * self.logits.sum()
@@ -44,10 +49,10 @@ class LearnedGates(Ranking):
     def descend(self, gradient: torch.Tensor, weight: torch.Tensor) -> None:
         """Step along the ranks' summed `gradient` over their summed `weight`."""
         sum_over_ranks([gradient, weight])
-        self.logits.grad = gradient / weight.clamp(min=1e-12)
+        self.gradients()[0].copy_(gradient / weight.clamp(min=1e-12))
         self.penalty().backward()
         self._optimizer.step()
-        self._optimizer.zero_grad()
+        self._optimizer.zero_grad(set_to_none=False)
 
     def scores(self, probes: Sequence[Probe]) -> list[float]:
         if not self.step:

@@ -26,8 +26,8 @@ def overlaps(probes: Sequence[Probe]) -> dict[str, dict[str, float]]:
     names = [name for name, count in zip(keys, uneven.tolist(), strict=True) if not count]
     if len(names) < 2:
         return {}
-    per_probe = (probe.features.to_dict() for probe in probes)
-    ids = torch.cat([torch.stack([bags[name].values() for name in names], dim=1) for bags in per_probe])
+    per_probe = ((probe.features.to_dict(), len(probe.labels)) for probe in probes)
+    ids = torch.cat([torch.stack([bags[name].values()[:rows] for name in names], dim=1) for bags, rows in per_probe])
 
     # Row g counts, among pairs of rows that agree on field g, those that differ in each field. The last row is chance.
     differing, pairs = ids.new_zeros(len(names) + 1, len(names)), ids.new_zeros(len(names) + 1, 1)

@@ -42,13 +42,11 @@ class RowSample:
         self._seen = np.r_[self._seen, row_keys]
         self._rows.append((row_keys[new], labels.cpu().numpy()[new], weights.cpu().numpy()[new]))
         for name, bags in features.to(torch.device("cpu")).to_dict().items():
-            row, ids, shares = (
-                np.arange(len(new)).repeat(bags.lengths()[: len(new)]),
-                bags.values(),
-                bags.weights_or_none(),
-            )
-            shares = np.ones(len(ids)) if shares is None else shares.numpy()
-            self._items[name].append((row_keys[row][new[row]], ids.numpy()[new[row]], shares[new[row]]))
+            # Rows past the labels' are fillers.
+            row = np.arange(len(new)).repeat(bags.lengths()[: len(new)])
+            ids, shares = bags.values()[: len(row)].numpy(), bags.weights_or_none()
+            shares = np.ones(len(row)) if shares is None else shares[: len(row)].numpy()
+            self._items[name].append((row_keys[row][new[row]], ids[new[row]], shares[new[row]]))
 
     def __getstate__(self) -> dict[str, Any]:
         """A checkpoint holds every rank's rows."""

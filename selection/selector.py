@@ -46,6 +46,9 @@ class Selector(ABC):
 
     On each step the loop shows its batch to `observe`, looks up `restrict(features)`, passes the pooled output
     through `gate`, updates the model, and calls `after_step`. At the end it calls `finish`.
+
+    `restrict` and `gate` may be recorded once and replayed. Whatever they use that changes must lie in a tensor, and be
+    changed in place.
     """
 
     # Whether the order of the moves depends on what the budget counts as cost.
@@ -61,6 +64,7 @@ class Selector(ABC):
         # The fields of a group share their noise, so their gates open and close together.
         self._noise_keys = name_keys([min(unit_of[name]) for name in self.fields]).to(device)
         self._history: dict[int, list[float]] = {}
+        self._step_on_device = torch.zeros((), dtype=torch.int64, device=device)
 
     def gate_values(self, row_keys: torch.Tensor) -> torch.Tensor:
         """The gates of a training batch, as [rows, fields] or [1, fields]."""
@@ -81,6 +85,10 @@ class Selector(ABC):
     @abstractmethod
     def conclude(self, probes: Sequence[Probe]) -> list[Step]:
         """The moves from the full model down to the fields that must stay."""
+
+    def gradients(self) -> list[torch.Tensor]:
+        """The selector's own tensors that a training step's backward pass adds to."""
+        return []
 
     def rejected(self) -> list[str] | None:
         """The fields that must go under any budget, if the selector also decides how many stay."""
@@ -106,6 +114,7 @@ class Selector(ABC):
         if self.step % max(1, self.steps // 100) == 0:
             self._record()
         self.step += 1
+        self._step_on_device.fill_(self.step)
         self.update(probes)
 
     def finish(self, probes: Sequence[Probe]) -> Search:
@@ -120,6 +129,7 @@ class Selector(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._step_on_device.fill_(self.step)
 
     def row_keys(self, rows: int, given: torch.Tensor | None) -> torch.Tensor:
         return torch.arange(rows, device=self.device) + (rank() << 32) if given is None else given
@@ -127,7 +137,7 @@ class Selector(ABC):
     def noise(self, row_keys: torch.Tensor, stream: int = 0, per_field: bool = True) -> torch.Tensor:
         """Uniform noise for this step, as [rows, fields] or [rows, 1]. Each `stream` is independent."""
         keys = self._noise_keys if per_field else self._noise_keys.new_zeros(1)
-        return keyed_uniform(row_keys, keys, (self.seed << 30) + self.step * 8 + stream)
+        return keyed_uniform(row_keys, keys, (self.seed << 30) + stream + self._step_on_device * 8)
 
     def _record(self) -> None:
         self._history[self.step] = [round(value, 3) for value in self.keep_probabilities().tolist()]

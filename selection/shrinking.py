@@ -2,60 +2,69 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
-from fieldcut.selection.gates import with_values
+from fieldcut.selection.gates import FieldGates, with_values
 
 
-def within_rows(
-    features: KeyedJaggedTensor,
-    tables: Sequence[EmbeddingBagConfig],
-    rows: Mapping[str, int],
-    stand_ins: Mapping[str, int],
-) -> KeyedJaggedTensor:
-    """Send the ids that lie past a table's `rows` to its stand-in row."""
-    shrunk = {
-        name: table.name
-        for table in tables
-        if table.name in stand_ins and rows[table.name] < table.num_embeddings
-        for name in table.feature_names
-    }
-    if not shrunk:
-        return features
-    ids = features.values().clone()
-    for name, field_ids in zip(features.keys(), ids.split(features.length_per_key()), strict=True):
-        if name in shrunk:
-            field_ids.masked_fill_(field_ids >= rows[shrunk[name]], stand_ins[shrunk[name]])
-    return KeyedJaggedTensor(
-        features.keys(),
-        ids,
-        features.weights_or_none(),
-        features.lengths(),
-        stride=features.stride(),
-        length_per_key=features.length_per_key(),
-    )
+class Shrinking:
+    """Each field's rows, and a few choices of its width, in tensors that `set` changes in place.
 
+    The ids that lie past a table's rows go to its row in `stand_ins`.
+    """
 
-def within_widths(
-    pooled: KeyedTensor,
-    tables: Sequence[EmbeddingBagConfig],
-    choices: Sequence[Mapping[str, int]],
-    chosen: torch.Tensor | int = 0,
-) -> KeyedTensor:
-    """Zero the columns that lie past a table's width. Each row takes its widths from its `chosen` one of `choices`."""
-    # A cheaper model may stand in during the search, and lack the wide tables.
-    table_of = {
-        key: table
-        for table in reversed(tables)
-        for name in table.feature_names
-        for key in (name, f"{name}@{table.name}")
-    }
-    masks = np.ones((len(choices), pooled.values().shape[1]), np.float32)
-    for name, start, stop in zip(pooled.keys(), pooled.offset_per_key(), pooled.offset_per_key()[1:], strict=False):
-        for mask, widths in zip(masks, choices, strict=True):
-            if (table := table_of.get(name)) and widths[table.name] < table.embedding_dim:
-                mask[start + widths[table.name] : stop] = 0
-    return pooled if masks.all() else with_values(pooled, pooled.values() * pooled.values().new_tensor(masks)[chosen])
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingBagConfig],
+        stand_ins: Mapping[str, int],
+        gates: FieldGates,
+        device: torch.device,
+        choices: int = 1,
+    ) -> None:
+        self._stand_ins, self._gates, self._device = stand_ins, gates, device
+        # A field that may shrink has no other table but its wide twin, which comes later.
+        self._table_of = {name: table for table in reversed(tables) for name in table.feature_names}
+        self._rows = torch.zeros(2, len(gates.index), dtype=torch.int64, device=device)
+        self._widths = torch.zeros(choices, len(gates.index), dtype=torch.int64, device=device)
+        self._of_keys: dict[tuple[object, ...], torch.Tensor] = {}
+        self._of_columns: dict[tuple[object, ...], torch.Tensor] = {}
+
+    def set(self, rows: Mapping[str, int], widths: Sequence[Mapping[str, int]]) -> "Shrinking":
+        tables = [self._table_of[name] for name in self._gates.index]
+        limits = [rows[table.name] if table.name in self._stand_ins else 2**62 for table in tables]
+        self._rows.copy_(torch.tensor([limits, [self._stand_ins.get(table.name, 0) for table in tables]]))
+        narrowed = [[each[t.name] if each[t.name] < t.embedding_dim else 2**62 for t in tables] for each in widths]
+        self._widths.copy_(torch.tensor(narrowed))
+        return self
+
+    def within_rows(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+        if not self._stand_ins:
+            return features
+        keys, sizes, ids = features.keys(), features.length_per_key(), features.values()
+        if tuple(keys) not in self._of_keys:
+            self._of_keys[tuple(keys)] = torch.tensor([self._gates.index[name] for name in keys], device=self._device)
+        counts = features.lengths().view(len(keys), -1).sum(1)
+        fields = self._of_keys[tuple(keys)].repeat_interleave(counts, output_size=len(ids))
+        limits, stand_ins = self._rows[0][fields], self._rows[1][fields]
+        return KeyedJaggedTensor(
+            keys,
+            ids.where(ids < limits, stand_ins),
+            features.weights_or_none(),
+            features.lengths(),
+            stride=features.stride(),
+            length_per_key=sizes,
+        )
+
+    def within_widths(self, pooled: KeyedTensor, chosen: torch.Tensor | int = 0) -> KeyedTensor:
+        """Zero the columns that lie past a table's width. Each row takes its widths from its `chosen` choice."""
+        if (shape := (*pooled.keys(), *pooled.length_per_key())) not in self._of_columns:
+            # A wide twin's columns count as the first, which no width leaves out.
+            own = {key for name, table in self._table_of.items() for key in (name, f"{name}@{table.name}")}
+            pairs = zip(pooled.keys(), pooled.length_per_key(), strict=True)
+            self._of_columns[shape] = torch.tensor(
+                [place * (key in own) for key, width in pairs for place in range(width)], device=self._device
+            )
+        masks = self._of_columns[shape] < self._gates.per_column(pooled, self._widths)
+        return with_values(pooled, pooled.values() * masks.to(pooled.values().dtype)[chosen])

@@ -30,5 +30,4 @@ class VariationalDropout(LearnedGates):
 
     def update(self, probes: Sequence[Probe]) -> None:
         """The training step's backward pass has left this rank's gradient."""
-        assert self.logits.grad is not None
-        self.descend(self.logits.grad, self.logits.new_ones(()))
+        self.descend(self.gradients()[0], self.logits.new_ones(()))

@@ -11,7 +11,6 @@ import safetensors.numpy
 from torchrec import EmbeddingBagConfig
 
 from fieldcut.pipeline.data.fields.encode import Bags, encode_field
-from fieldcut.pipeline.data.stream.lanes import Lanes
 
 ROOT = Path(__file__).parent.parent
 QUICK = ("train.epochs=2", "train.tensorboard=false", "model.hidden=[32]")
@@ -50,9 +49,7 @@ def ids_of(schema, name, values):
 
 def stored(dataset, split, *columns):
     """Encoded columns of a whole split, in storage order."""
-    windows = list(Lanes(dataset.folder, dataset.splits[split], 0, 1).windows(columns, 4096))
-    order = np.argsort(np.concatenate([window.numbers for window in windows]))
-    return pa.concat_tables(window.rows for window in windows).take(order)
+    return pa.concat_tables(dataset.splits[split].read(dataset.folder, columns))
 
 
 def table(name, rows, *fields, width=16):

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from fieldcut.pipeline.data.sources.files import InputFile
+from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.selection.tables import load_tables
 from tests.helpers import QUICK, ROOT, contents, result_of, scores_in
 
@@ -62,13 +65,31 @@ def test_a_finished_run_is_found_as_it_was(run, commands, out):
 @pytest.mark.parametrize(
     ("stopped", "whole"), [("stopped-train", "trained"), ("stopped-select", "selected"), ("stopped-manas", "manas")]
 )
-def test_a_stopped_run_goes_on_from_its_checkpoint(run, commands, stopped, whole, capsys):
+def test_a_stopped_run_goes_on_from_its_checkpoint(run, commands, stopped, whole, monkeypatch):
+    (live,) = Path(stopped).glob("checkpoints/*/step-*/live")
+    dcp_to_torch_save(live, "live.pt")
+    stored, restore, resumed = torch.load("live.pt", weights_only=False), Checkpoints.restore, []
+
+    def watched(checkpoints, learner, *others):
+        if (progress := restore(checkpoints, learner, *others)) is not None:
+            network, tables = learner.network, learner.network.tables
+            found = {f"dense/{name}": tensor for name, tensor in network.model.state_dict().items()}
+            found |= {f"table/{shard.table}": shard.weights for shard in tables.shards}
+            found |= {f"adagrad/{name}": state for name, (state,) in tables.summed_squares().items()}
+            resumed.append(
+                found.keys() == stored.keys() - {"rest"} and all(torch.equal(found[k], stored[k]) for k in found)
+            )
+            resumed.append(live.parent.name == f"step-{learner.step:012}")
+        return progress
+
+    monkeypatch.setattr(Checkpoints, "restore", watched)
     result, expected = run(*commands[stopped], out=stopped), result_of(Path(whole))
-    assert "Resumed at step" in capsys.readouterr().out
+    assert resumed == [True, True]
+    # The rest of the epoch comes in another order now, and these few rows make the figures noisy.
     part, metric = {"trained": ("test", "auc"), "selected": ("pruned", "auc"), "manas": ("valid", "full/ndcg@10")}[
         whole
     ]
-    assert result[part][metric] == pytest.approx(expected[part][metric], abs=0.002)
+    assert result[part][metric] == pytest.approx(expected[part][metric], abs=0.05)
 
 
 def test_a_search_and_its_full_models_are_reused(run, commands, capsys):

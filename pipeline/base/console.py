@@ -1,5 +1,6 @@
 """The terminal. Only rank 0 prints, and users' text is never read as markup."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,11 @@ console = Console(markup=False, emoji=False, highlight=False)
 
 def say(text: str = "", style: str | None = None) -> None:
     console.print(text, style=style, soft_wrap=True)
+
+
+@functools.cache
+def say_once(text: str) -> None:
+    say(text, "dim")
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import json
 import posixpath
 import re
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -23,22 +23,25 @@ import pyarrow.parquet as pq
 from fieldcut import FieldcutError
 from fieldcut.pipeline.base.cache import SHELF_NAMES
 from fieldcut.pipeline.base.locks import LOCK
-from fieldcut.pipeline.base.storage import PARTIAL, Location, load_document, save_document
+from fieldcut.pipeline.base.storage import PARTIAL, Location, digest, load_document, save_document
 
 CONFIG, EXPORT_SUMMARY, SUCCESS = "config.yaml", "export.json", "_SUCCESS"
-_SEAL, _EXPORTING = b"fieldcut.seal", ".unfinished-export.json"
+SEAL, _EXPORTING = b"fieldcut.seal", ".unfinished-export.json"
 _BLOCK_BYTES = 2**22
 
 
 @dataclass(frozen=True)
 class Seal:
-    """`name` is a file's path within its output. `input` stands for the job's `input=`, and `source` for the file
-    whose rows these are."""
+    """`place` stands for the output, and `name` is a file's path within it.
+
+    `input` stands for the job's `input=`, and `sources` for the files whose rows these are.
+    """
 
     command: str
+    place: str
     name: str
     input: str = ""
-    source: str = ""
+    sources: Sequence[str] = ()
 
 
 @contextmanager
@@ -50,19 +53,24 @@ def sealed_parquet(location: Location, schema: pa.Schema, seal: Seal) -> Iterato
         yield writer
         # A table that is read and saved again keeps its metadata, so only a checksum tells it from the original.
         content = {"bytes": summing.length, "crc": summing.crc, "columns": schema.names}
-        writer.add_key_value_metadata({_SEAL: json.dumps(dataclasses.asdict(seal) | content)})
+        writer.add_key_value_metadata({SEAL: json.dumps(dataclasses.asdict(seal) | content)})
+
+
+def place_of(output: Location) -> str:
+    """A copy of an output lies in another place, and is the user's."""
+    return digest(output.resolved())
 
 
 def check_file(output: Location, command: str) -> None:
     """Raises FieldcutError unless a job may write this one Parquet file."""
-    if output.exists() and not _seal_of(output, output.name, command, whole=True):
+    if output.exists() and not _seal_of(output, Seal(command, place_of(output), output.name), whole=True):
         raise _in_the_way(output, command)
 
 
 def replaced_parts(output: Location, parts: Collection[Seal]) -> list[str]:
     """The earlier parts of a folder that these replace. Other partitions stay. Raises FieldcutError for all else."""
     job, folders = next(iter(parts)), {posixpath.dirname(part.name) for part in parts}
-    sources, layouts, replaced = {part.source for part in parts}, set(map(_layout, folders)), []
+    sources, layouts, replaced = {source for part in parts for source in part.sources}, set(map(_layout, folders)), []
     if output.info().is_file:
         raise _in_the_way(output, job.command)
     for name in map(output.name_of, output.files()):
@@ -71,10 +79,10 @@ def replaced_parts(output: Location, parts: Collection[Seal]) -> list[str]:
             raise _in_the_way(output / name, job.command)
         if re.search(r"(^|/)(\.|_[^/=]*(/|$))", name):
             continue  # Readers pass over hidden files, and so do we.
-        seal = _seal_of(output / name, name, job.command, whole=folder in folders)
+        seal = _seal_of(output / name, Seal(job.command, job.place, name), whole=folder in folders)
         if seal is None:
             raise _in_the_way(output / name, job.command)
-        if folder in folders and (seal.input == job.input or seal.source in sources):
+        if folder in folders and (seal.input == job.input or sources.issuperset(seal.sources)):
             replaced.append(name)
         elif folder in folders or _layout(folder) not in layouts:
             raise FieldcutError(f"{output / name} holds the results for another input. Choose another output=.")
@@ -101,9 +109,9 @@ def exported_files(output: Location) -> dict[str, list[str]]:
     known: dict[str, list[str]] = {}
     ledgers = [output / name for name in (EXPORT_SUMMARY, _EXPORTING) if (output / name).exists()]
     for ledger in ledgers:
-        if not _is_document(ledger) or (files := load_document(ledger).get("files")) is None:
+        if not _is_document(ledger) or (content := load_document(ledger)).get("place") != place_of(output):
             raise _in_the_way(ledger, "export")
-        known |= files
+        known |= content["files"]
     if not ledgers:
         require_empty(output, "output")
     return known
@@ -127,12 +135,12 @@ def publish_export(staged: Location, output: Location, summary: dict[str, Any]) 
             raise _in_the_way(output / name, "export")
     # A killed export leaves either version of a file, and can be run again.
     either = {name: [*known.get(name, ()), *new.get(name, ())] for name in {*known, *new}}
-    save_document(output / _EXPORTING, {"model": summary["model"], "files": either})
+    save_document(output / _EXPORTING, {"model": summary["model"], "place": place_of(output), "files": either})
     for name in [EXPORT_SUMMARY, *(known.keys() - kept.keys())]:
         (output / name).delete()
     for name in new:
         (staged / name).copy_to(output / name)
-    save_document(output / EXPORT_SUMMARY, summary | {"files": kept | new})
+    save_document(output / EXPORT_SUMMARY, summary | {"place": place_of(output), "files": kept | new})
     (output / _EXPORTING).delete()
 
 
@@ -172,12 +180,12 @@ class _Summing(io.RawIOBase):
         return self._stream.write(data)
 
 
-def _seal_of(location: Location, name: str, command: str, whole: bool) -> Seal | None:
-    """None unless the command wrote the file under this name; and if `whole`, just as it is."""
+def _seal_of(location: Location, wanted: Seal, whole: bool) -> Seal | None:
+    """None unless the wanted command wrote the file to this place and name; and if `whole`, just as it is."""
     try:
         with location.open() as file:
             reader = pq.ParquetFile(file)
-            found: Mapping[str, Any] = json.loads((reader.metadata.metadata or {})[_SEAL])
+            found: Mapping[str, Any] = json.loads((reader.metadata.metadata or {})[SEAL])
             crc = 0
             for start in range(0, found["bytes"] * whole, _BLOCK_BYTES):
                 crc = zlib.crc32(file.read_at(min(_BLOCK_BYTES, found["bytes"] - start), start), crc)
@@ -187,12 +195,9 @@ def _seal_of(location: Location, name: str, command: str, whole: bool) -> Seal |
             )
     except (KeyError, OSError, pa.ArrowInvalid):
         return None
-    is_own = is_intact and (found["command"], found["name"], found["columns"]) == (
-        command,
-        name,
-        reader.schema_arrow.names,
-    )
-    return Seal(command, name, found["input"], found["source"]) if is_own else None
+    seal = Seal(**{key: found[key] for key in vars(wanted)})
+    is_own = is_intact and found["columns"] == reader.schema_arrow.names
+    return seal if is_own and dataclasses.replace(seal, input="", sources=()) == wanted else None
 
 
 def _is_document(location: Location) -> bool:

@@ -80,7 +80,10 @@ class Location:
 
     def resolved(self) -> str:
         """The same for every path to one file."""
-        return str(self) if self.scheme else str(Path(self.path).resolve())
+        return str(self.through_links())
+
+    def through_links(self) -> "Location":
+        return self if self.scheme else self.at(str(Path(self.path).resolve()))
 
     def name_of(self, info: fs.FileInfo) -> str:
         """The path from this folder to a file below it."""

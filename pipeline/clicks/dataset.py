@@ -8,7 +8,7 @@ from fieldcut.pipeline.base.storage import Location, load_document, save_documen
 from fieldcut.pipeline.data.fields.profile import FieldProfile
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.stream.lanes import Lanes
-from fieldcut.pipeline.data.stream.pieces import EncodedSplit
+from fieldcut.pipeline.data.stream.pieces import FIELD, EncodedSplit
 from fieldcut.pipeline.runtime.world import World
 
 MANIFEST = "dataset.json"
@@ -56,8 +56,19 @@ class Dataset:
             splits[name] = dataclasses.replace(split, files=files)
         dataclasses.replace(self, folder=folder, splits=splits).save()
 
-    def lanes(self, split: str, world: World) -> Lanes:
-        return Lanes(self.folder, self.splits[split], world.rank, world.size)
+    def lanes(self, split: str, world: World, room: int) -> Lanes:
+        columns = ["label", "weight", *(FIELD + name for name in self.schema.fields)]
+        return Lanes(self.folder, self.splits[split], columns, world, room)
+
+    def weighted(self, schema: Schema) -> bool:
+        """Whether a cut's tables must take weights. A missing id has weight 0, so that batches keep their shape."""
+        may_lack = [
+            name
+            for name, spec in schema.fields.items()
+            if spec.kind in ("multi", "time") or schema.table_of[name].ids == "given"
+        ]
+        gaps = (may_lack if split.gaps is None else split.gaps for split in self.splits.values())
+        return schema.weighted or any(name in schema.fields for names in gaps for name in names)
 
     def click_rate(self, split: str) -> float:
         """Weighted, and corrected for downsampling."""

@@ -1,40 +1,59 @@
 """A fresh click network, learning from a prepared data set."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from fieldcut.configs.jobs import ClickJob
 from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.network import ClickNetwork
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.stream.batches import Batch, Loader
+from fieldcut.pipeline.data.stream.lanes import Lanes
 from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.training.learner import Learner, Steps, default_batch_size
+from fieldcut.pipeline.training.learner import CPU_BATCH_LIMIT, Learner, Steps, default_batch_size
+from fieldcut.pipeline.training.loop import train_step
+from fieldcut.pipeline.training.pipelined import Pipelined
+from fieldcut.pipeline.training.replay import Changed, Replayed, say_eager
 from fieldcut.selection.selector import Selector
 
 # Validation runs twice an epoch, within these numbers of steps.
 _MIN_INTERVAL, _MAX_INTERVAL = 20, 2000
+# A GPU's default batch has at most this many bags of ids.
+_GPU_BATCH_BAGS = 2**20
 
 
 class ClickLearner(Learner):
+    """`lanes` are the training rows, which several learners may share."""
+
     network: ClickNetwork
 
-    def __init__(self, dataset: Dataset, schema: Schema, job: ClickJob, seed: int, world: World) -> None:
+    def __init__(self, dataset: Dataset, lanes: Lanes, schema: Schema, job: ClickJob, seed: int, world: World) -> None:
         settings, totals, rate = job.train, dataset.splits["train"], dataset.click_rate("train")
-        batch_size = settings.batch_size or default_batch_size(totals.rows, most=4096)
-        super().__init__(settings, totals.rows, batch_size, seed, world.device)
+        # The limit is that of all the fields, so that a cut trains as the full model does.
+        gpu_limit = 1 << max(_GPU_BATCH_BAGS // len(dataset.schema.fields), CPU_BATCH_LIMIT).bit_length() - 1
+        limit = gpu_limit if world.device.type == "cuda" else CPU_BATCH_LIMIT
+        super().__init__(
+            settings, totals.rows, settings.batch_size or default_batch_size(totals.rows, limit), seed, world.device
+        )
         # One row's gradient shrinks with the batch. Until a row's gradients add up to the damping, it moves less.
         tables = TableTraining(settings.table_learning_rate, settings.table_damping / self.batch_size, job.sharding)
-        model = dataclasses.asdict(job.model)
-        self.network = ClickNetwork(schema, model, math.log(rate / (1 - rate)), world, seed, tables)
+        model, weighted = dataclasses.asdict(job.model), dataset.weighted(schema)
+        self.network = ClickNetwork(schema, model, math.log(rate / (1 - rate)), world, seed, tables, weighted=weighted)
         self._parameters = list(self.network.model.parameters())
         self.optimisers = self.default_optimisers(self._parameters, tables)
-        self._loader = Loader(dataset.lanes("train", world), schema, world.device, 1, settings.rare_id_dropout)
+        replays = self.network.obstacle_to_replay is None
+        self._loader = Loader(lanes, schema, weighted, 1, settings.rare_id_dropout, steady=replays)
+        self._pipelined: Pipelined | None = None
+        self._replayed: Replayed[Batch] | None = None
         # A short last batch counts for less, and is not blown up to a full step.
         self._batch_weight = self.batch_size * totals.weight / totals.rows
         # The network predicts the true rate. Clicks are this much likelier among the rows that downsampling left.
@@ -44,19 +63,76 @@ class ClickLearner(Learner):
         rows = sum(table.num_embeddings for table in self.network.schema.all_tables)
         self.averaging_interval = max(8, 2 * rows // (self.batch_size * len(schema.fields)))
 
+    @property
+    def replayed_steps(self) -> int:
+        return self._replayed.replays if self._replayed else 0
+
     def steps(self, last: int, selector: Selector | None = None) -> Steps:
-        return self.train(last, lambda batch: self._loss_share(batch, selector), self._parameters, self.optimisers)
+        network, reseed = self.network, lambda: self.reseed(self.step)
+        if obstacle := network.obstacle_to_replay:
+            say_eager("Training", obstacle)
+        # A search changes what the tables are asked for from one step to the next, so it cannot send ids ahead.
+        if network.world.size > 1 and not selector:
+            self._pipelined = self._pipeline()
+            return self.counted(self._pipelined.losses(self.batches(last), reseed))
+        take_step = train_step(
+            functools.partial(self.loss_share, selector=selector), self._parameters, self.optimisers, network.world
+        )
+        if obstacle is None:
+            take_step = self._replayed = Replayed(
+                take_step, "Training", functools.partial(self._changed, selector), reseed
+            )
+
+        def observed(batch: Batch) -> torch.Tensor:
+            if selector:
+                selector.observe(batch.features, batch.labels, batch.weights, batch.row_keys)
+            return take_step(batch)
+
+        return self.train(last, observed)
 
     def epoch(self, number: int, skipped: int) -> Iterator[Batch]:
         return self._loader.batches(self.batch_size, (self.seed, number), skipped=skipped)
 
-    def _loss_share(self, batch: Batch, selector: Selector | None) -> torch.Tensor:
-        features = batch.features
-        if selector:
-            selector.observe(features, batch.labels, batch.weights, batch.row_keys)
-            features = selector.restrict(features)
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        if self._pipelined:
+            self._pipelined.detach()
+        yield
+
+    def loss_share(self, batch: Batch, selector: Selector | None) -> torch.Tensor:
+        features = selector.restrict(batch.features) if selector else batch.features
         pooled = self.network.tables(features, len(batch.labels))
-        pooled = selector.gate(pooled, batch.row_keys) if selector else pooled
-        logits = self.network.head(pooled, training=True, bf16=self.bf16) + self._sampling_shift
+        return self._dense_loss(selector.gate(pooled, batch.row_keys) if selector else pooled, batch)
+
+    def _dense_loss(self, pooled: KeyedTensor, batch: Batch, wrapped: nn.Module | None = None) -> torch.Tensor:
+        logits = self.network.head(pooled, True, self.bf16, wrapped) + self._sampling_shift
         summed = F.binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
         return summed / self._batch_weight
+
+    def _pipeline(self) -> Pipelined:
+        tables = self.network.tables
+        # Batch norm's statistics are per rank. Without the search for unused parameters, DDP would reorder its sums
+        # after the first step, and a resumed run would differ in the last digits.
+        wrapped = nn.parallel.DistributedDataParallel(
+            self.network.model, broadcast_buffers=False, find_unused_parameters=True
+        )
+
+        def loss_share(pooled: KeyedTensor, batch: Batch) -> torch.Tensor:
+            return self._dense_loss(tables.in_order(pooled, len(batch.labels)), batch, wrapped)
+
+        return Pipelined(tables.sharded, loss_share, self.optimisers, self.network.world)
+
+    def _changed(self, selector: Selector | None, batch: Batch) -> list[Changed]:
+        """All that a step on this batch may change."""
+        tables, features = self.network.tables, selector.restrict(batch.features) if selector else batch.features
+        ids = dict(zip(batch.fields, features.values().split(batch.sizes), strict=True))
+        rows = [torch.cat([ids[name] for name in config.feature_names]) for config in tables.configs]
+        of_tables = [
+            *zip((shard.weights for shard in tables.shards), rows, strict=True),
+            *zip(self.accumulators(), rows, strict=True),
+        ]
+        moments = [
+            tensor for optimiser in self.optimisers for state in optimiser.state.values() for tensor in state.values()
+        ]
+        dense = [*self.network.model.state_dict().values(), *moments, *(selector.gradients() if selector else ())]
+        return [*of_tables, *((tensor, None) for tensor in dense)]

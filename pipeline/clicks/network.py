@@ -13,6 +13,7 @@ from fieldcut.models.registry import MODELS, OWN_MODEL, model_class
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.runtime.sharding import Tables, TableTraining
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.training import replay
 from fieldcut.pipeline.training.model_store import StoredModel
 from fieldcut.pipeline.training.network import Network
 
@@ -34,20 +35,41 @@ class ClickNetwork(Network):
         seed: int = 0,
         training: TableTraining | None = None,
         tables: Callable[[list[Any]], Any] | None = None,
+        weighted: bool = False,
     ) -> None:
         def build(tables: Tables) -> nn.Module:
             kind, options = model_class(settings)
             return kind(tables.configs, **options)
 
-        super().__init__(schema_for(schema, settings), settings, build, _DEVIATION, world, seed, training, tables)
+        super().__init__(
+            schema_for(schema, settings), settings, build, _DEVIATION, world, seed, training, tables, weighted
+        )
         self.base_logit = base_logit
 
-    def head(self, pooled: KeyedTensor, training: bool = False, bf16: bool = False) -> torch.Tensor:
+    @property
+    def scoring_rows(self) -> int:
+        """Rows per rank in a batch that is only scored. On a CPU, their embeddings should stay in the cache."""
+        bags, most = (2**20, 2**15) if self.world.device.type == "cuda" else (2**17, 2**12)
+        return min(max(bags // len(self.schema.fields) // 64 * 64, 256), most)
+
+    @property
+    def obstacle_to_replay(self) -> str | None:
+        """Why its steps run one operation at a time, if they do. Where there is no replaying at all, that is ""."""
+        if not replay.is_available(self.world.device):
+            return ""
+        if self.settings["name"] == OWN_MODEL:
+            return "a model of your own may do other things at each step"
+        return "sharded tables exchange their rows" if self.tables.sharded else None
+
+    def head(
+        self, pooled: KeyedTensor, training: bool = False, bf16: bool = False, wrapped: nn.Module | None = None
+    ) -> torch.Tensor:
+        """`wrapped` is the model within a wrapper that reduces its gradients."""
         self.set_training(training)
         if bf16:
             pooled = KeyedTensor(pooled.keys(), pooled.length_per_key(), pooled.values().bfloat16())
-        with torch.autocast(self.world.device.type, torch.bfloat16, enabled=bf16):
-            return self.model(pooled).float().reshape(len(pooled.values())) + self.base_logit
+        with torch.autocast(self.world.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
+            return (wrapped or self.model)(pooled).float().reshape(len(pooled.values())) + self.base_logit
 
     @torch.no_grad()
     def predict(self, features: Any, rows: int) -> torch.Tensor:

@@ -57,7 +57,10 @@ def outline_fields(
     inferred: dict[str, FieldSettings] = {}
 
     def infer(name: str, strays: Sequence[str] = ()) -> None:
-        given = settings.of(name)
+        given, clock = settings.of(name), tasks[0].rule.clock
+        # The training rows alone may not settle the order of day and month.
+        if clock and clock.column == name and given.kind in (None, "time"):
+            given = dataclasses.replace(given, format=clock.form)
         with problems.collecting():
             spec = settled.get(name) or infer_field(name, plain(sample[name]), name in source.untyped, given, strays)
             if (

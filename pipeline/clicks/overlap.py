@@ -16,7 +16,7 @@ _CURE = "Remove the copies, or set data.duplicates=allow if they are separate ev
 
 
 def check_overlap(
-    folder: Location, splits: Mapping[str, EncodedSplit], tasks: Sequence[Task], checksums: Sequence[int]
+    folder: Location, splits: Mapping[str, EncodedSplit], tasks: Sequence[Task], checksums: Sequence[list[int]]
 ) -> bool:
     """Raises FieldcutError for copies of training rows. Returns whether the test rows repeat the validation rows."""
     rule, stride = tasks[0].rule, np.uint64(-(-sum(split.rows for split in splits.values()) // _SAMPLED_ROWS))
@@ -44,13 +44,12 @@ def check_overlap(
     return rule.method == "given" and (sums[0] == sums[1] or bool(_shared_share(hashes["valid"], hashes["test"])))
 
 
-def _refuse_equal_files(tasks: Sequence[Task], checksums: Sequence[int]) -> None:
+def _refuse_equal_files(tasks: Sequence[Task], checksums: Sequence[list[int]]) -> None:
     sums = Counter[tuple[str, str]]()
-    for task, checksum in zip(tasks, checksums, strict=True):
-        if task.unit.part.rows >= _MIN_FILE_ROWS and task.all_in_range and not task.sampling:
-            sums[str(task.unit.part.file.location), task.splits[0] if task.rule.method == "given" else "path"] += (
-                checksum
-            )
+    for task, of_files in zip(tasks, checksums, strict=True):
+        for part, checksum in zip((task.unit.part, *task.unit.more), of_files, strict=True):
+            if part.rows >= _MIN_FILE_ROWS and task.all_in_range and not task.sampling:
+                sums[str(part.file.location), task.splits[0] if task.rule.method == "given" else "path"] += checksum
     first_with: dict[int, tuple[str, str]] = {}
     for (file, split), checksum in sums.items():
         other, other_split = first_with.setdefault(checksum, (file, split))

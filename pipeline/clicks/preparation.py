@@ -87,7 +87,12 @@ def _open_prepared(settings: DataSettings, given: Schema | None) -> Dataset:
         tuple(given.fields),
         *({t.name: getattr(t, size) for t in given.tables} for size in ("num_embeddings", "embedding_dim")),
     )
-    if dataset.schema.cut(cut).fingerprint != given.fingerprint:
+    # Only a vocabulary has a row for the ids that a smaller table lacks.
+    own = dataset.schema.cut(cut)
+    rows = {table.name: table.num_embeddings for table in dataset.schema.tables}
+    if own.fingerprint != given.fingerprint or any(
+        t.ids != "vocabulary" and t.num_embeddings < rows[t.name] for t in own.tables
+    ):
         raise FieldcutError("The prepared data was not encoded for these tables. Use the raw data with tables=.")
     return dataclasses.replace(dataset, schema=given, profile={name: dataset.profile[name] for name in given.fields})
 

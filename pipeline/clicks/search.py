@@ -63,7 +63,7 @@ def make_probes(learner: ClickLearner, valid: Holdout) -> list[Probe]:
             functools.partial(network.head, bf16=learner.bf16),
             batch.row_keys,
         )
-        for batch in valid.loader(network.schema).batches(max(learner.batch_size, 1024), stop=search_rows(valid))
+        for batch in valid.loader(network).batches(max(learner.batch_size, 1024), stop=search_rows(valid))
     ]
 
 

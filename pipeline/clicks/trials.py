@@ -2,13 +2,16 @@
 
 import copy
 import dataclasses
+import functools
 import time
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
+from fieldcut.configs.cluster_settings import ShardingSettings
 from fieldcut.configs.jobs import ClickJob
 from fieldcut.configs.model_settings import ModelSettings
 from fieldcut.pipeline.base.console import say
@@ -16,14 +19,27 @@ from fieldcut.pipeline.base.storage import Location, digest
 from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.holdout import Holdout
 from fieldcut.pipeline.clicks.learner import ClickLearner
-from fieldcut.pipeline.clicks.network import ClickNetwork
+from fieldcut.pipeline.clicks.network import schema_for
 from fieldcut.pipeline.clicks.warm_start import warm_start
 from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.sources.values import Array
+from fieldcut.pipeline.runtime import stopping
+from fieldcut.pipeline.runtime.planning import Cluster, resident_room
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.fitting import Validation
 from fieldcut.pipeline.training.model_store import StoredModel, save_model
 from fieldcut.pipeline.training.trial_store import SCORES, Trial, TrialStore
 from fieldcut.selection import metrics
+
+# The share of one GPU's memory up to which each holds all the tables.
+_SMALL_TABLES = 0.1
+
+
+class Wanted(NamedTuple):
+    schema: Schema
+    seed: int
+    title: str
+    with_model: bool = False
 
 
 class Trials:
@@ -38,28 +54,65 @@ class Trials:
     ) -> None:
         self.dataset, self._job, self._world, self._keep_scores = dataset, job, world, keep_scores
         self.store = TrialStore(folders, job.checkpoint_seconds, world)
-        self.valid = Holdout(dataset, "valid", world, job.train.validation_rows)
-        self.test = Holdout(dataset, "test", world)
+        self._folders = folders
+        self._table_bytes = sum(table.bytes for table in schema_for(dataset.schema, vars(job.model)).all_tables)
+        # On several ranks, one that also trains alone keeps rows twice.
+        room = resident_room(world, self._table_bytes // world.size) // min(world.size, 2)
+        rooms = {
+            name: room * split.rows // sum(each.rows for each in dataset.splits.values())
+            for name, split in dataset.splits.items()
+        }
+        self._lanes = dataset.lanes("train", world, rooms["train"])
+        self.valid = Holdout(dataset, "valid", world, max(rooms["valid"], room // 4), job.train.validation_rows)
+        self.test = Holdout(dataset, "test", world, rooms["test"])
         self._start = start
 
     def of_model(self, model: ModelSettings) -> "Trials":
         """The same rows and folders, for another model."""
         other = copy.copy(self)
+        vars(other).pop("_alone", None)
         other._job = dataclasses.replace(self._job, model=model)
         return other
 
     def learner(self, schema: Schema, seed: int) -> ClickLearner:
-        learner = ClickLearner(self.dataset, schema, self._job, seed, self._world)
+        learner = ClickLearner(self.dataset, self._lanes, schema, self._job, seed, self._world)
         if self._start:
             warm_start(learner, self._start)
         return learner
 
     def get(self, schema: Schema, seed: int, title: str, with_model: bool = False) -> Trial:
-        key = digest(self.dataset.key, schema.fingerprint, self._job.model, self._job.train, seed)
-        title = f"{title}, seed {seed}"
-        return self.store.get(
-            key, with_model, lambda place: self._train(schema, seed, title, with_model, place), self._fits
+        train = functools.partial(self._train, schema, seed, f"{title}, seed {seed}", with_model)
+        return self.store.get(self._key(schema, seed), with_model, train, self._fits)
+
+    def get_all(self, wanted: Sequence[Wanted], spread: bool | None) -> list[Trial]:
+        """With `spread`, each rank does whole trainings of its own. By default GPUs do so if the tables are small."""
+        world = self._world
+        if spread is None:
+            gpu_bytes = Cluster.of(world).gpu_bytes or 0
+            spread = self._job.sharding == ShardingSettings() and self._table_bytes < _SMALL_TABLES * gpu_bytes
+        distinct = {
+            self._key(each.schema, each.seed): each for each in sorted(wanted, key=lambda each: each.with_model)
+        }
+        missing = [each for key, each in distinct.items() if not self.store.find(key, each.with_model, self._fits)]
+        if spread and world.size > 1 and missing:
+            say(f"Training {len(missing)} model{'s' * (len(missing) > 1)}, each on a worker of its own")
+            # A rank that is done must not leave while another still saves its checkpoint.
+            with stopping.deferred():
+                with suppress(stopping.Stopped):
+                    for each in world.share(missing):
+                        self._alone.get(*each)
+                if any(world.gather(stopping.requested())):
+                    raise stopping.Stopped
+        return [self.get(*each) for each in wanted]
+
+    @functools.cached_property
+    def _alone(self) -> "Trials":
+        return Trials(
+            self.dataset, self._job, World.alone(self._world.device), self._folders, self._keep_scores, self._start
         )
+
+    def _key(self, schema: Schema, seed: int) -> str:
+        return digest(self.dataset.key, schema.fingerprint, self._job.model, self._job.train, seed)
 
     def _fits(self, trial: Trial) -> bool:
         """Whether stored scores are those of these rows in this order. Another release may have read them otherwise."""
@@ -73,8 +126,8 @@ class Trials:
             for split, rows in (("valid", self.valid), ("test", self.test))
         )
 
-    def _validate(self, network: ClickNetwork) -> Validation:
-        valid, scores = self.valid, self.valid.score(network)
+    def _validate(self, scores: Array) -> Validation:
+        valid = self.valid
         if not np.isfinite(scores).all():
             return Validation(np.nan, "", {})
         loss, auc = (metric(valid.labels, scores, valid.weights).value for metric in (metrics.logloss, metrics.auc))
@@ -83,10 +136,12 @@ class Trials:
     def _train(self, schema: Schema, seed: int, title: str, with_model: bool, place: Location) -> dict[str, Any]:
         learner = self.learner(schema, seed)
         network = learner.network
-        training = self.store.fit(learner, lambda: self._validate(network), title, place)
-        scores = {"valid": self.valid.score(network)}
+        score_valid = self.valid.scorer(network)
+        training = self.store.fit(learner, lambda: self._validate(score_valid()), title, place)
+        training["replayed_steps"] = learner.replayed_steps
+        scores = {"valid": score_valid()}
         started = time.perf_counter()
-        scores["test"] = self.test.score(network)
+        scores["test"] = self.test.scorer(network)()
         predict_seconds = time.perf_counter() - started
         record: dict[str, Any] = {
             "valid": self.valid.metrics(scores["valid"]),

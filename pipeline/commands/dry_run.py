@@ -6,6 +6,7 @@ from fieldcut.configs.checks import parse_bytes
 from fieldcut.configs.jobs import ClickJob, SelectJob
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.storage import Location
+from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.network import schema_for
 from fieldcut.pipeline.commands.common import load_data
@@ -16,7 +17,7 @@ from fieldcut.pipeline.runtime.planning import Cluster, buildable, check_names, 
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.selection.confirm import MAX_RETRAININGS
 
-_WARM_UP_STEPS, _TIMED_STEPS = 5, 20
+_WARM_UP_STEPS, _TIMED_STEPS = 8, 24
 _USUAL_EPOCHS = 5
 _SEARCH_TRAININGS = 2
 
@@ -34,7 +35,8 @@ def plan_elsewhere(job: ClickJob, world: World) -> None:
     say("Dry run. Nothing was allocated or written.")
 
 
-def show_estimate(job: ClickJob, learner: ClickLearner, has_limits: bool = True) -> None:
+def show_estimate(job: ClickJob, dataset: Dataset, schema: Schema, world: World, has_limits: bool = True) -> None:
+    learner = ClickLearner(dataset, dataset.lanes("train", world, 0), schema, job, job.seed, world)
     show_plan(learner.network.tables.placements, Cluster.of(learner.network.world))
     times = [time.perf_counter() for _ in learner.steps(_WARM_UP_STEPS + _TIMED_STEPS)]
     epoch = (times[-1] - times[_WARM_UP_STEPS - 1]) / _TIMED_STEPS * learner.steps_per_epoch

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -33,16 +34,20 @@ def run(job: PredictJob, world: World) -> None:
     source = open_rows(files, stored, job, world)
     source.require(job.keep, "keep=")
     scorer = Scorer(job.model_dir, allow_model=job.allow_model, world=scoring_world(stored.schema, world, job.sharded))
-    partitions = [_folder(unit.part.file) for unit in source.units] or [""]
+    partitions = [_folder(unit.part.file) for unit in source.units]
+    # A partition that has no rows any more gets an empty part, in place of its old scores.
+    emptied = {_folder(file): file for file in source.empty if _folder(file) not in partitions}
+    partitions += emptied
     # A reader takes a partition's column from the folder's name, and would find it twice.
     keep = [
         name for name in dict.fromkeys(job.keep) if not any(f"/{quote(name)}=" in f"/{each}" for each in partitions)
     ]
-    kept = [(name, plain(pa.nulls(0, source.types.get(name, pa.string()))).type) for name in keep]
+    kept = [(name, _kept_type(source, name)) for name in keep]
     schema = pa.schema([*kept, ("score", pa.float64())], {MODEL_KEY: scorer.id})
     shared = digest(scorer.id, schema, source.side_identities)
-    parts = [OutputPart(_folder(u.part.file), [u.part.file], (shared, u.row_groups)) for u in source.units]
-    output = Output("predict", job.input, job.output, parts or [OutputPart("", files, shared)], schema, world)
+    parts = [OutputPart(_folder(u.part.file), u.files, (shared, u.row_groups)) for u in source.units]
+    parts += [OutputPart(folder, [file], shared) for folder, file in emptied.items()]
+    output = Output("predict", job.input, job.output, parts, schema, world)
 
     with output.claimed() as missing:
         if len(missing) < len(partitions):
@@ -86,6 +91,17 @@ def _score_parts(
 
 def _chunks(source: Source, units: list[Unit], columns: list[str]) -> Iterator[pa.Table]:
     return (rows for unit in units for _, rows in source.read(unit, columns))
+
+
+def _kept_type(source: Source, name: str) -> pa.DataType:
+    """One that holds the values of every Parquet file; or else text."""
+    kinds = {
+        plain(pa.nulls(0, part.types[name])).type for part in source.parts if name in part.types and not part.is_text
+    }
+    if len({family(kind) for kind in kinds} - {"null"}) == 1:
+        with suppress(pa.ArrowException):
+            return pa.unify_schemas([pa.schema({name: kind}) for kind in kinds], promote_options="permissive")[0].type
+    return pa.string()
 
 
 def _cast(rows: pa.Table, column: pa.Field) -> pa.Array:

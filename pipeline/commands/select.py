@@ -11,11 +11,10 @@ from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.base.storage import Location, digest, load_document, save_document
 from fieldcut.pipeline.clicks.budgeting import plan_budget, without_idle_fields
 from fieldcut.pipeline.clicks.dataset import Dataset
-from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.results import judged, tolerance_of
 from fieldcut.pipeline.clicks.savings import footprint
 from fieldcut.pipeline.clicks.search import search_fields, search_rows
-from fieldcut.pipeline.clicks.trials import Trials
+from fieldcut.pipeline.clicks.trials import Trials, Wanted
 from fieldcut.pipeline.clicks.warnings import data_warnings, model_warnings
 from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.commands.dry_run import plan_elsewhere, show_estimate
@@ -46,7 +45,7 @@ def run(job: SelectJob, world: World) -> None:
     check_names(job.sharding, dataset.schema.configs())
     if job.dry_run:
         schema, _, budget = plan_budget(dataset, job.budget, job.model)
-        return show_estimate(job, ClickLearner(dataset, schema, job, job.seed, world), bool(budget.limits))
+        return show_estimate(job, dataset, schema, world, bool(budget.limits))
     selection = Selection(job, dataset, folder, world)
     with folder.claimed(dataset.key):
         result = folder.load(RESULT)
@@ -85,8 +84,13 @@ class Selection:
         pruned_schema, profile = self.schema.cut(cut), self._dataset.profile
         self._world.from_leader(lambda: pruned_schema.save(self._folder / "pruned.yaml"))
 
-        pruned = [self._train(cut, seed, with_model=seed == job.seed) for seed in seeds]
-        full = [self._train(None, seed) for seed in seeds]
+        wanted = [
+            self._wanted(each, seed, with_model=each is cut and seed == job.seed)
+            for each in (cut, None)
+            for seed in seeds
+        ]
+        trained = self.trials.get_all(wanted, job.spread)
+        pruned, full = trained[: len(seeds)], trained[len(seeds) :]
         result: dict[str, Any] = {
             "kept": list(cut.fields),
             "dropped": [name for name in costs.fields if name not in pruned_schema.fields],
@@ -124,13 +128,16 @@ class Selection:
         return result
 
     def _train(self, cut: Cut | None, seed: int, with_model: bool = False) -> Trial:
+        return self.trials.get_all([self._wanted(cut, seed, with_model)], self._job.spread)[0]
+
+    def _wanted(self, cut: Cut | None, seed: int, with_model: bool) -> Wanted:
         schema = self.schema if cut is None else self.schema.cut(cut)
         title = (
             "the full model"
             if schema.fingerprint == self.schema.fingerprint
             else f"a cut of {len(schema.fields)} fields"
         )
-        return self.trials.get(schema, seed, title, with_model)
+        return Wanted(schema, seed, title, with_model)
 
     def _load_search(self, run: Location) -> dict[str, Any]:
         stored = load_document(run / _SEARCH)
@@ -139,9 +146,12 @@ class Selection:
         return stored
 
     def _search(self) -> dict[str, Any]:
-        if not self.budget.limits:
-            # If no cut clears the tolerance, this is the run's model.
-            self._train(None, self._job.seed, with_model=True)
+        job, may_be_the_model = self._job, not self.budget.limits
+        # If no cut clears the tolerance, the first full model is the run's. The verdict needs the others in any case.
+        seeds = range(job.seed, job.seed + max(job.verdict.seeds, may_be_the_model or not job.selection.model))
+        self.trials.get_all(
+            [self._wanted(None, seed, may_be_the_model and seed == job.seed) for seed in seeds], job.spread
+        )
         return {"key": self._search_key} | search_fields(self.trials, self.schema, self._costs, self.budget, self._job)
 
     def _confirm(self, search: Search) -> list[Attempt]:

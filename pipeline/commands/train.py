@@ -3,7 +3,6 @@
 from fieldcut.configs.jobs import TrainJob
 from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.base.storage import Location
-from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.network import schema_for
 from fieldcut.pipeline.clicks.trials import Trials
 from fieldcut.pipeline.clicks.warnings import data_warnings, model_warnings
@@ -25,7 +24,7 @@ def run(job: TrainJob, world: World) -> None:
     configs = schema_for(dataset.schema, vars(job.model)).configs()
     check_names(job.sharding, configs)
     if job.dry_run:
-        return show_estimate(job, ClickLearner(dataset, dataset.schema, job, job.seed, world))
+        return show_estimate(job, dataset, dataset.schema, world)
     with folder.claimed(dataset.key + (start.manifest["id"] if start else "")):
         result = folder.load(RESULT)
         if result is None:

@@ -100,9 +100,7 @@ def run(job: VerifyJob, world: World) -> None:
 
 def _names_rows(column: str) -> bool:
     """Whether files must agree on a column that they share. A logit or a seed may differ."""
-    return not set(name_words(column)).isdisjoint(
-        ("id", "key", "row", "index", "uid", "uuid", "user", "item", "timestamp")
-    )
+    return name_words(column)[-1:] in (["id"], ["key"], ["row"], ["index"], ["uuid"], ["user"], ["item"], ["timestamp"])
 
 
 def _check_scores(scored: Scored, job: VerifyJob, unmatched: Sequence[str]) -> None:
@@ -152,6 +150,11 @@ def _read(source: Source, columns: Sequence[str], key: str | None, purpose: str)
     return rows.take(pc.sort_indices(as_text(rows[key])))
 
 
+def _varies(ids: pa.ChunkedArray) -> bool:
+    """The id of a run or of a model names no row."""
+    return not ids[1:].equals(ids[:-1])
+
+
 def _same(first: pa.ChunkedArray, second: pa.ChunkedArray) -> bool:
     """Lists, and times that one file holds as text, cannot be compared as ids."""
     families = {family(first.type), family(second.type)}
@@ -168,7 +171,9 @@ def _scores(path: str, source: Source, truth: pa.Table, labels: Array, job: Veri
         if name in source.types and (name in (job.key, job.data.group) or _names_rows(name))
     ]
     rows = _read(source, [job.score, *label, *ids], job.key, "name the scores with score=")
-    differing = [name for name in ids if not _same(rows[name], truth[name])]
+    differing = [
+        name for name in ids if not _same(rows[name], truth[name]) and (name == job.key or _varies(rows[name]))
+    ]
     differing += [name for name in label if not np.array_equal(read_labels(rows, job.data), labels)]
     if len(rows) != len(truth) or differing:
         reason = f"its '{differing[0]}' differs" if len(rows) == len(truth) else f"{len(rows):,} against {len(truth):,}"

@@ -25,7 +25,8 @@ from fieldcut.selection.tables import embedding_bytes, field_names
 
 # The averaged weights double the tables. On a CPU the best weights live in the same memory too.
 _RESERVED_SHARE = {"cuda": 0.55, "cpu": 0.7}
-_HOST_COPIES = 3
+_SURELY_FITS = 0.1
+_HOST_COPIES, _TABLE_COPIES, _CPU_RESIDENT_BYTES = 3, 3, 2**26
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,21 @@ def plan_tables(
             "machine's own memory. Use more of it, or more machines; for a dry run, set resources.memory."
         )
     return plan
+
+
+def place_whole(configs: Sequence[EmbeddingBagConfig], cluster: Cluster) -> list[Placement]:
+    """For a lone rank. The planner is asked only if the tables come near its limit."""
+    if embedding_bytes(configs) > _SURELY_FITS * min(cluster.gpu_bytes or cluster.host_bytes, cluster.host_bytes):
+        plan_tables(configs, True, cluster, ShardingSettings())
+    return [Placement(c.name, c.feature_names, "table_wise", False, {0: embedding_bytes([c])}) for c in configs]
+
+
+def resident_room(world: World, table_bytes: int) -> int:
+    """The bytes of encoded rows that a rank may keep. On a CPU the system's file cache holds more at little cost."""
+    if world.device.type != "cuda":
+        return _CPU_RESIDENT_BYTES
+    free = torch.cuda.get_device_properties(world.device).total_memory - _TABLE_COPIES * table_bytes
+    return max(free, 0) // 3
 
 
 def memory_by_rank(placed: Sequence[Placement], cluster: Cluster) -> list[Memory]:

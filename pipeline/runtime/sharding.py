@@ -1,6 +1,5 @@
-"""Embedding tables behind one interface: sharded over the ranks by TorchRec, or whole in a lone process."""
+"""Embedding tables behind one interface: sharded over the ranks by TorchRec, or whole on a lone one."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,19 +16,17 @@ from fieldcut.configs.cluster_settings import ShardingSettings
 from fieldcut.models.click_model import key_widths
 from fieldcut.pipeline.runtime.planning import (
     Cluster,
-    Placement,
     buildable,
     collection,
     module_name,
+    place_whole,
     placements,
     plan_tables,
     renamed,
 )
+from fieldcut.pipeline.runtime.whole_tables import WholeTables
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.selection.shards import local_shards, table_name, tables_of
-
-# An unsharded collection calls a function of torch's that logs a warning about its own name.
-logging.getLogger("torch.fx._symbolic_trace").addFilter(lambda record: "is_fx_tracing" not in record.getMessage())
+from fieldcut.selection.shards import Shard, local_shards, table_name, tables_of
 
 
 @dataclass(frozen=True)
@@ -44,32 +41,47 @@ class TableTraining:
 class Tables:
     """Rows are updated inside `backward`, except those of `replicas`, which need an optimiser of their own.
 
-    `configs` are the tables as they were built. With no process group they are not sharded, and only score.
+    `configs` are the tables as they were built. `sharded` is TorchRec's module; a lone rank has none, unless the user
+    placed a table. Without `training` they only score.
     """
 
     def __init__(
-        self, configs: Sequence[EmbeddingBagConfig], weighted: bool, world: World, training: TableTraining
+        self, configs: Sequence[EmbeddingBagConfig], weighted: bool, world: World, training: TableTraining | None
     ) -> None:
-        self.configs = buildable(configs)
+        self.configs, self.weighted, settings = buildable(configs), weighted, training or TableTraining()
         self._keys = [key for keys in get_embedding_names_by_table(self.configs) for key in keys]
         self._module_keys = [key for keys in get_embedding_names_by_table(renamed(self.configs)) for key in keys]
         self._widths, self._names = (
             key_widths(self.configs),
             {module_name(config.name): config.name for config in configs},
         )
-        device = torch.device("meta") if world.has_group else world.device
-        self.module = collection(self.configs, weighted, device)
-        self.placements: list[Placement] = []
-        if world.has_group:
-            self._shard(weighted, world, training)
-        self.shards = [shard for name, table in self.state().items() for shard in local_shards(name, table)]
-        replicated = {f"embedding_bags.{module_name(shard.table)}.weight" for shard in self.shards if shard.replicated}
-        self.replicas = [parameter for name, parameter in self.module.named_parameters() if name in replicated]
+        self.sharded: Any = None
+        self.replicas: list[torch.nn.Parameter] = []
+        if world.size > 1 or (world.has_group and settings.sharding != ShardingSettings()):
+            self._shard(world, settings)
+        else:
+            self.placements = place_whole(self.configs, Cluster.of(world)) if training else []
+            self._whole = WholeTables(self.configs, world.device, settings.learning_rate, settings.eps)
+        self.shards = [
+            shard
+            for name, table in self.state().items()
+            for shard in (local_shards(name, table) if self.sharded else [Shard(name, 0, 0, table)])
+        ]
+        if self.sharded:
+            replicated = {
+                f"embedding_bags.{module_name(shard.table)}.weight" for shard in self.shards if shard.replicated
+            }
+            self.replicas = [parameter for name, parameter in self.sharded.named_parameters() if name in replicated]
 
     def __call__(self, features: KeyedJaggedTensor, rows: int) -> KeyedTensor:
-        """The first `rows` rows, pooled, in the order of the configs whatever order sharding gives them."""
-        pooled = self.module(features)
-        pooled = pooled.wait() if self.placements else pooled
+        """The first `rows` rows, pooled, in the order of the configs."""
+        if self.sharded:
+            return self.in_order(self.sharded(features).wait(), rows)
+        values = self._whole(features)
+        return KeyedTensor(self._keys, self._widths, values if rows == len(values) else values[:rows])
+
+    def in_order(self, pooled: KeyedTensor, rows: int) -> KeyedTensor:
+        """What the sharded module gave, whatever order sharding left it in."""
         values = pooled.values()
         if pooled.keys() != self._module_keys:
             by_key = dict(zip(pooled.keys(), values.split(pooled.length_per_key(), dim=1), strict=True))
@@ -78,19 +90,32 @@ class Tables:
 
     def state(self) -> dict[str, Any]:
         """Each table as a `ShardedTensor`, or as a tensor if it is whole."""
-        return {self._names[name]: table for name, table in tables_of(self.module).items()}
+        if not self.sharded:
+            return self._whole.weights()
+        return {self._names[name]: table for name, table in tables_of(self.sharded).items()}
 
     def optimiser_state(self) -> dict[str, Any]:
-        """Of the tables that this rank holds a shard of, as `ShardedTensor`s."""
-        states = self.module.fused_optimizer.state_dict()["state"]
+        """Of the fused tables that this rank holds a shard of, in the same form."""
+        if not self.sharded:
+            return self._whole.summed_squares()
+        states = self.sharded.fused_optimizer.state_dict()["state"]
         return {self._names[table_name(key)]: part for key, state in states.items() for part in state.values()}
 
-    def _shard(self, weighted: bool, world: World, training: TableTraining) -> None:
-        plan = plan_tables(self.configs, weighted, Cluster.of(world), training.sharding)
+    def summed_squares(self) -> dict[str, list[torch.Tensor]]:
+        """The same, as a tensor for each of this rank's shards."""
+        states = self.optimiser_state().items()
+        return {
+            name: [shard.tensor for shard in state.local_shards()] if self.sharded else [state]
+            for name, state in states
+        }
+
+    def _shard(self, world: World, training: TableTraining) -> None:
+        plan = plan_tables(self.configs, self.weighted, Cluster.of(world), training.sharding)
         plan = world.from_leader(lambda: plan)
         fused = {"learning_rate": training.learning_rate, "eps": training.eps}
         sharder = EmbeddingBagCollectionSharder(fused_params=fused | {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD})
         self.placements = placements(plan, self.configs)
-        self.module = DistributedModelParallel(
-            self.module, device=world.device, plan=plan, sharders=[sharder], init_data_parallel=False
+        module = collection(self.configs, self.weighted, torch.device("meta"))
+        self.sharded = DistributedModelParallel(
+            module, device=world.device, plan=plan, sharders=[sharder], init_data_parallel=False
         )

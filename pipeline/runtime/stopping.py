@@ -25,11 +25,11 @@ def requested() -> bool:
 def deferred() -> Iterator[None]:
     """Within the block a stop is only noted. The block must look at `requested` often."""
     global _deferring
-    _deferring = True
+    outer, _deferring = _deferring, True
     try:
         yield
     finally:
-        _deferring = False
+        _deferring = outer
     if _requested:
         raise Stopped
 

@@ -8,8 +8,10 @@ import pyarrow as pa
 import torch
 
 from fieldcut.pipeline.data.fields.lists import as_lists
-from fieldcut.pipeline.data.sources.values import Array, plain
-from fieldcut.pipeline.data.stream.lanes import FIXED_ORDER, Lanes
+from fieldcut.pipeline.data.sources.values import Array
+from fieldcut.pipeline.data.stream.blocks import columns, runs
+from fieldcut.pipeline.data.stream.lanes import Lanes
+from fieldcut.pipeline.data.stream.order import FIXED_ORDER
 
 
 @dataclass(frozen=True)
@@ -45,24 +47,29 @@ def window_batches(
     lanes: Lanes,
     extras: Sequence[str],
     batch_size: int,
-    device: torch.device,
     seed: tuple[int, ...] = FIXED_ORDER,
     stop: int | None = None,
     skipped: int = 0,
 ) -> Iterator[WindowBatch]:
     """`extras` are `seen` and `negatives`, which are empty unless asked for. `batch_size` is global."""
     for window in lanes.windows(["history", "target", *extras], batch_size, seed, stop, skipped):
-        rows = window.rows
-        history, targets = ids_on(_matrix(rows["history"]), device), ids_on(rows["target"].to_numpy(), device)
-        negatives = ids_on(_matrix(rows["negatives"]), device) if "negatives" in extras else history[:, :0]
-        seen = plain(rows["seen"]) if "seen" in extras else pa.nulls(len(rows), pa.list_(pa.int32()))
-        for start, end, capacity in zip(window.bounds[:-1], window.bounds[1:], window.capacities, strict=True):
-            part = slice(start, end)
-            seen_part = Seen.of(seen[part], device)
+        block, (steps, capacity) = window.block, window.index.shape
+        values = columns(block.values, window.index.flatten()).T.long().unflatten(0, (steps, capacity))
+        of = {name: values[..., own.start : own.stop].contiguous() for name, own in window.channels.of.items()}
+        index = window.index.cpu().numpy()
+        numbers, sizes = block.numbers[window.index].cpu().numpy(), np.diff(block.offsets)[index] * ("seen" in extras)
+        sizes[np.arange(capacity) >= np.array(window.rows)[:, None]] = 0
+        ends, device = np.cumsum(sizes.sum(1)).tolist(), values.device
+        owners = ids_on(np.repeat(np.tile(np.arange(capacity), steps), sizes.ravel()), device)
+        items = block.items[0][runs(block.offsets[index].ravel(), sizes.ravel(), device)].long()
+        negatives = of["negatives"] if "negatives" in extras else values[..., :0]
+        for step, (rows, first, end) in enumerate(zip(window.rows, [0, *ends], ends, strict=False)):
+            seen = Seen(owners[first:end], items[first:end])
             yield WindowBatch(
-                history[part], targets[part], negatives[part], seen_part, int(capacity), window.numbers[part]
+                of["history"][step, :rows],
+                of["target"][step, :rows, 0],
+                negatives[step, :rows],
+                seen,
+                capacity,
+                numbers[step, :rows],
             )
-
-
-def _matrix(lists: pa.ChunkedArray) -> Array:
-    return plain(lists).flatten().to_numpy().reshape(-1, lists.type.list_size)

@@ -20,7 +20,7 @@ _ROWS, _EXAMPLES, _EXAMPLE_ITEMS = 2048, 6, 5
 def inspect_expressions(network: SequenceNetwork, lanes: Lanes) -> dict[str, Any]:
     """On the leader's share of some held-out rows."""
     network.set_training(False)
-    batch = next(window_batches(lanes, [], _ROWS, network.world.device, stop=_ROWS))
+    batch = next(window_batches(lanes, [], _ROWS, stop=_ROWS))
     history, (targets,) = network.history(batch.history, batch.capacity, batch.targets[:, None])
     return network.world.from_leader(lambda: _inspect(network, batch.history, history, targets[:, 0]))
 

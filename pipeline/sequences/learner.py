@@ -21,6 +21,7 @@ from fieldcut.pipeline.sequences.log_dataset import LogDataset
 from fieldcut.pipeline.sequences.network import SequenceNetwork
 from fieldcut.pipeline.sequences.reinforce import Reinforce
 from fieldcut.pipeline.training.learner import Learner, Steps, default_batch_size
+from fieldcut.pipeline.training.loop import train_step
 
 _MAX_INTERVAL = 4000
 _NEGATIVE_DRAWS = 6
@@ -59,20 +60,23 @@ class SequenceLearner(Learner):
             else None
         )
         self.optimisers = [*self._own, *([self._policy.optimiser] if self._policy else [])]
-        self._lanes = dataset.lanes("train", world)
+        self._lanes = dataset.lanes("train", world, self.network.table_bytes)
         self.validation_interval = min(self.steps_per_epoch, _MAX_INTERVAL)
         self.averaging_interval = max(8, self.network.rows // (self._negatives + self.batch_size))
 
     def steps(self, last: int) -> Steps:
-        for step, loss in self.train(last, self._loss_share, self._parameters, self._own):
+        for step, loss in self.train(
+            last, train_step(self._loss_share, self._parameters, self._own, self.network.world)
+        ):
             if self._policy and step % self.validation_interval == 0:
                 self.reseed(step, 1)
                 self._policy.improve(self.seed, step)
             yield step, loss
 
     def epoch(self, number: int, skipped: int) -> Iterator[WindowBatch]:
-        extras, device = ["seen"] * self._pairwise, self.network.world.device
-        return window_batches(self._lanes, extras, self.batch_size, device, (self.seed, number), skipped=skipped)
+        return window_batches(
+            self._lanes, ["seen"] * self._pairwise, self.batch_size, (self.seed, number), skipped=skipped
+        )
 
     def _loss_share(self, batch: WindowBatch) -> torch.Tensor:
         network, rows = self.network, len(batch.targets)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from fieldcut import FieldcutError
 from fieldcut.configs.sequence_settings import LogSettings
@@ -21,6 +22,7 @@ from fieldcut.pipeline.data.sources.files import find_files
 from fieldcut.pipeline.data.sources.hashing import hash_text, mix
 from fieldcut.pipeline.data.stream.lanes import Lanes
 from fieldcut.pipeline.data.stream.pieces import EncodedSplit, write_shuffled
+from fieldcut.pipeline.runtime.planning import resident_room
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.demo import demo_log_settings
 from fieldcut.pipeline.sequences.protocols import NAMES, periods
@@ -28,7 +30,7 @@ from fieldcut.pipeline.sequences.raw_log import RawLog, SortedLog
 from fieldcut.pipeline.sequences.windows import SPLITS, windows
 
 _MANIFEST, _VOCABULARY = "log.json", "items.parquet"
-_BLOCK_ROWS, _ORDER_SAMPLE = 2048, 2**20
+_BLOCK_ROWS, _ORDER_SAMPLE = 8192, 2**20
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,15 @@ class LogDataset:
     reading: dict[str, Any]
     item_type: str
 
-    def lanes(self, split: str, world: World) -> Lanes:
-        return Lanes(self.folder, self.splits[split], world.rank, world.size)
+    def lanes(self, split: str, world: World, table_bytes: int = 0) -> Lanes:
+        first_file = self.folder / self.splits[split].files[0][0]
+        return Lanes(
+            self.folder,
+            self.splits[split],
+            pq.read_schema(first_file.path).names,
+            world,
+            resident_room(world, table_bytes) // len(SPLITS),
+        )
 
     def summary(self) -> dict[str, Any]:
         return self.counts | {"items": len(self.vocabulary), "rows": {k: v.rows for k, v in self.splits.items()}}

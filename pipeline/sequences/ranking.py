@@ -80,7 +80,7 @@ def _batches(network: SequenceNetwork, lanes: Lanes, limit: int | None) -> Itera
     network.set_training(False)
     # A larger catalogue takes longer to look up, so it is shared by more rows.
     size = _ROWS * network.world.size // (4 if network.rows < 2**16 else 1)
-    return window_batches(lanes, ["seen", "negatives"], size, network.world.device, stop=limit)
+    return window_batches(lanes, ["seen", "negatives"], size, stop=limit)
 
 
 def _full_ranks(

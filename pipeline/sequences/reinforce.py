@@ -10,7 +10,7 @@ from fieldcut.pipeline.sequences.batches import WindowBatch, window_batches
 from fieldcut.pipeline.sequences.log_dataset import LogDataset
 from fieldcut.pipeline.sequences.network import SequenceNetwork
 from fieldcut.pipeline.sequences.ranking import candidate_scores, candidates_of, gains, ranks_of
-from fieldcut.pipeline.training.loop import train_steps
+from fieldcut.pipeline.training.loop import checked, train_step
 
 _MAX_GRADIENT_NORM = 5
 
@@ -21,7 +21,7 @@ class Reinforce:
     ) -> None:
         self._network, self._settings, self._bf16, self._ensemble = network, settings, bf16, ensemble
         self._lanes, self._rows = (
-            dataset.lanes("reward", network.world),
+            dataset.lanes("reward", network.world, network.table_bytes),
             min(settings.rows, dataset.splits["reward"].rows),
         )
         # On a small log the controller would otherwise take longer than the child.
@@ -34,11 +34,11 @@ class Reinforce:
         network = self._network
         network.set_training(False)
         passes = (
-            window_batches(self._lanes, ["negatives"], self._rows, network.world.device, (*seed, number))
-            for number in itertools.count()
+            window_batches(self._lanes, ["negatives"], self._rows, (*seed, number)) for number in itertools.count()
         )
         batches = itertools.islice(itertools.chain.from_iterable(passes), self._updates)
-        for _ in train_steps(batches, self.loss_share, self._parameters, [self.optimiser]):
+        step = train_step(self.loss_share, self._parameters, [self.optimiser], network.world)
+        for _ in checked(map(step, batches)):
             pass
 
     def loss_share(self, batch: WindowBatch) -> torch.Tensor:

@@ -38,7 +38,10 @@ def _train(
     dataset: LogDataset, job: ManasJob, store: TrialStore, title: str, world: World, place: Location, with_model: bool
 ) -> dict[str, Any]:
     learner = SequenceLearner(dataset, job, job.seed, world)
-    network, (valid, test) = learner.network, (dataset.lanes(split, world) for split in ("valid", "test"))
+    network, (valid, test) = (
+        learner.network,
+        (dataset.lanes(split, world, learner.network.table_bytes) for split in ("valid", "test")),
+    )
     among, _, metric = job.train.select_on.partition("/")
 
     def validate() -> Validation:

@@ -41,7 +41,12 @@ class Output:
     def __init__(
         self, command: str, given: str, output: str, parts: Sequence[OutputPart], schema: pa.Schema, world: World
     ) -> None:
-        self.location, self._command, self._schema, self._world = Location.of(output), command, schema, world
+        self.location, self._command, self._schema, self._world = (
+            Location.of(output).through_links(),
+            command,
+            schema,
+            world,
+        )
         is_folder = any(part.folder for part in parts) or self.location.is_folder()
         self._is_file = self.location.name.lower().endswith(PARQUET_SUFFIXES) and not is_folder
         self._hidden = self.location.parent / f".{self.location.name}.unfinished"
@@ -49,12 +54,13 @@ class Output:
 
         def seal(number: int, part: OutputPart) -> Seal:
             content = digest(part.key, [file.identity for file in part.sources])
-            source = digest([file.location.resolved() for file in part.sources])
+            sources = [digest(file.location.resolved()) for file in part.sources]
             return Seal(
                 command,
+                ownership.place_of(self.location),
                 f"{part.folder}part-{number:06}-{content[:12]}.parquet",
                 digest(Location.of(given).resolved()),
-                source,
+                sources,
             )
 
         self._seals = world.from_leader(lambda: [seal(number, part) for number, part in enumerate(parts)])
@@ -108,7 +114,9 @@ class Output:
     def _join(self) -> None:
         # Someone may have put a file there while the job ran.
         ownership.check_file(self.location, self._command)
-        with ownership.sealed_parquet(self.location, self._schema, Seal(self._command, self.location.name)) as writer:
+        with ownership.sealed_parquet(
+            self.location, self._schema, Seal(self._command, ownership.place_of(self.location), self.location.name)
+        ) as writer:
             for seal in self._seals:
                 with (self._staged / seal.name).open() as file:
                     for batch in pq.ParquetFile(file).iter_batches(2**18):

@@ -1,6 +1,7 @@
 """A click model whose tables are int8, through TorchRec's quantisation: one byte a value, and four more a row."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.model_store import MANIFEST, StoredModel, write_tensors
 
 _DENSE = "dense.safetensors"
+# An unsharded collection calls a function of torch's that logs a warning about its own name.
+logging.getLogger("torch.fx._symbolic_trace").addFilter(lambda record: "is_fx_tracing" not in record.getMessage())
 
 
 class QuantisedTables:

@@ -13,10 +13,14 @@ from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.clicks.network import load_click_model
 from fieldcut.pipeline.data.fields.encode import Bags, encode_field
 from fieldcut.pipeline.data.sources.values import Array, python_column
-from fieldcut.pipeline.data.stream.batches import jagged, scoring_rows
+from fieldcut.pipeline.runtime.threads import threaded
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.serving.features import jagged
 from fieldcut.pipeline.serving.quantised import load_quantised
 from fieldcut.pipeline.training.model_store import StoredModel
+
+# Up to here, handing columns to threads takes longer than encoding them.
+_FEW_ROWS = 4096
 
 
 class Scorer:
@@ -46,16 +50,18 @@ class Scorer:
 
     def encode(self, rows: pa.Table) -> dict[str, Bags]:
         schema = self.schema
-        encoded = Problems.each(lambda name: encode_field(name, schema, rows), schema.fields)
+        encoded = Problems.each(
+            lambda name: encode_field(name, schema, rows), schema.fields, threaded if len(rows) > _FEW_ROWS else map
+        )
         return {name: Bags.of(column, schema.table_of[name].num_embeddings) for name, column in encoded.items()}
 
     def batches(self, bags: Mapping[str, Bags], rows: int) -> Iterator[tuple[Mapping[str, Bags], int, int]]:
-        size = scoring_rows(self.schema)
+        size = self.network.scoring_rows
         return ((bags, start, min(start + size, rows)) for start in range(0, rows, size))
 
     def score_batch(self, batch: tuple[Mapping[str, Bags], int, int]) -> Array:
         (bags, start, stop), world = batch, self.network.world
-        capacity = scoring_rows(self.schema) if world.size > 1 else stop - start
+        capacity = self.network.scoring_rows if world.size > 1 else stop - start
         features = jagged(bags, start, stop, capacity, self.schema.weighted, world.device)
         return self.network.predict(features, stop - start).cpu().numpy()
 

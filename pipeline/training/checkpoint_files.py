@@ -16,13 +16,18 @@ from fieldcut.pipeline.runtime.world import World
 def save_state(state: dict[str, Any], folder: Location, world: World) -> None:
     writer = _on(folder, dcp.FileSystemWriter(folder.path, sync_files=not folder.scheme))
     with _first_cause(folder):
-        dcp.save(state, storage_writer=writer, process_group=world.objects)
+        dcp.save(state, storage_writer=writer, process_group=world.objects, no_dist=not world.has_group)
 
 
 def load_state(state: dict[str, Any], folder: Location, world: World) -> None:
     """Tensors are filled in place, whatever ranks they were saved from."""
     with _first_cause(folder):
-        dcp.load(state, storage_reader=_on(folder, dcp.FileSystemReader(folder.path)), process_group=world.objects)
+        dcp.load(
+            state,
+            storage_reader=_on(folder, dcp.FileSystemReader(folder.path)),
+            process_group=world.objects,
+            no_dist=not world.has_group,
+        )
 
 
 def _on(folder: Location, storage: Any) -> Any:

@@ -63,7 +63,7 @@ def fit(learner: Learner, validate: Callable[[], Validation], title: str, log: L
                 advance()
             else:
                 paused = time.perf_counter()
-                with average.applied(step):
+                with learner.paused(), average.applied(step):
                     found = validate()
                     if not math.isfinite(found.loss):
                         raise diverged(step)

@@ -4,6 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 from fieldcut.configs.train_settings import FitSettings
 from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.training.averaging import WeightAverage
-from fieldcut.pipeline.training.loop import train_steps
+from fieldcut.pipeline.training.loop import checked
 from fieldcut.pipeline.training.network import Network
 
+CPU_BATCH_LIMIT = 4096
 Steps = Iterator[tuple[int, torch.Tensor]]
 
 
@@ -46,52 +48,71 @@ class Learner(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """All but the network and the fused optimiser. It is the same on every rank."""
-        return {"step": self.step, "optimisers": [optimiser.state_dict() for optimiser in self.optimisers]}
+        return {
+            "step": self.step,
+            "batch_size": self.batch_size,
+            "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step = state["step"]
+        # Another device may have another batch size. Format version 1 had the CPU's on all of them.
+        stored_size = state.get(
+            "batch_size", self.batch_size if self.settings.batch_size else min(self.batch_size, CPU_BATCH_LIMIT)
+        )
+        self.step = state["step"] * stored_size // self.batch_size
         for optimiser, stored in zip(self.optimisers, state["optimisers"], strict=True):
-            optimiser.load_state_dict(stored)
+            # Options such as `capturable` belong to the device at hand.
+            optimiser.load_state_dict(stored | {"param_groups": optimiser.state_dict()["param_groups"]})
 
     def accumulators(self) -> list[torch.Tensor]:
         """Row-wise Adagrad's summed squares, [rows], for each of the tables' shards."""
         tables = self.network.tables
-        fused = {name: iter(state.local_shards()) for name, state in tables.optimiser_state().items()}
+        fused = {name: iter(states) for name, states in tables.summed_squares().items()}
         replicated = {table.data_ptr(): self.optimisers[1].state[table]["sum"][:, 0] for table in tables.replicas}
         return [
-            replicated[shard.weights.data_ptr()] if shard.replicated else next(fused[shard.table]).tensor
+            replicated[shard.weights.data_ptr()] if shard.replicated else next(fused[shard.table])
             for shard in tables.shards
         ]
 
     def optimiser_bytes(self) -> int:
-        fused = self.network.tables.optimiser_state().values()
-        local = sum(shard.tensor.nbytes for state in fused for shard in state.local_shards())
+        local = sum(state.nbytes for states in self.network.tables.summed_squares().values() for state in states)
         states = [state for optimiser in self.optimisers for state in optimiser.state.values()]
         return sum(self.network.world.gather(local)) + sum(part.nbytes for state in states for part in state.values())
 
     def default_optimisers(self, parameters: Sequence[torch.Tensor], tables: TableTraining) -> list[Any]:
         """Replicated tables get no fused optimiser, so they take the same update from an ordinary one."""
         settings, replicas = self.settings, self.network.tables.replicas
-        dense = torch.optim.AdamW(parameters, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+        dense = torch.optim.AdamW(
+            parameters,
+            settings.learning_rate,
+            weight_decay=settings.weight_decay,
+            fused=True,
+            capturable=self.network.world.device.type == "cuda",
+        )
         return [dense, RowWiseAdagrad(replicas, tables.learning_rate, eps=tables.eps)] if replicas else [dense]
 
-    def train(
-        self,
-        last: int,
-        loss_share: Callable[[Any], torch.Tensor],
-        parameters: Sequence[torch.nn.Parameter],
-        optimisers: Sequence[torch.optim.Optimizer],
-    ) -> Steps:
-        def seeded(batch: Any) -> torch.Tensor:
-            self.reseed(self.step)
-            return loss_share(batch)
-
+    def batches(self, last: int) -> Iterator[Any]:
+        """Those of the steps from here to `last`."""
         first, skipped = divmod(self.step, self.steps_per_epoch)
         epochs = (self.epoch(number, skipped * (number == first)) for number in itertools.count(first))
-        batches = itertools.islice(itertools.chain.from_iterable(epochs), max(0, last - self.step))
-        for step, loss in train_steps(batches, seeded, parameters, optimisers, self.step):
+        return itertools.islice(itertools.chain.from_iterable(epochs), max(0, last - self.step))
+
+    def train(self, last: int, take_step: Callable[[Any], torch.Tensor]) -> Steps:
+        def seeded(batch: Any) -> torch.Tensor:
+            self.reseed(self.step)
+            return take_step(batch)
+
+        return self.counted(map(seeded, self.batches(last)))
+
+    def counted(self, losses: Iterator[torch.Tensor]) -> Steps:
+        for step, loss in checked(losses, self.step):
             self.step = step
             yield step, loss
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within the block, other batches may go through the network."""
+        yield
 
     def reseed(self, *draw: int) -> None:
         """Ranks must not draw the same dropout masks."""

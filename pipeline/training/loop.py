@@ -1,53 +1,60 @@
-"""The one training loop."""
+"""One training step, and the check of its losses."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
 
 from fieldcut import FieldcutError
-from fieldcut.selection.ranks import rank_count, sum_over_ranks
+from fieldcut.pipeline.runtime.world import World
+from fieldcut.selection.ranks import sum_over_ranks
 
 B = TypeVar("B")
 # Reading a loss makes a GPU wait, so losses are checked in bulk.
 _CHECK_EVERY = 16
 
 
-def train_steps(
-    batches: Iterable[B],
+def train_step(
     loss_share: Callable[[B], torch.Tensor],
     parameters: Sequence[torch.nn.Parameter],
     optimisers: Sequence[torch.optim.Optimizer],
-    done: int = 0,
-) -> Iterator[tuple[int, torch.Tensor]]:
-    """Take a step per batch, and yield its number, from `done` + 1, and its `loss_share`.
+    world: World,
+) -> Callable[[B], torch.Tensor]:
+    """A function that trains on a batch, and returns its `loss_share`: this rank's part of the global mean loss.
 
-    `loss_share` is this rank's part of the global batch's mean loss. `parameters` are the dense ones, whose gradients
-    are added up here. TorchRec does that for the tables.
+    `parameters` are the dense ones, whose gradients are added up here. TorchRec does that for the tables.
     """
-    ranks, losses = rank_count(), []
-    for step, batch in zip(itertools.count(done + 1), batches):
+
+    def step(batch: B) -> torch.Tensor:
         for optimiser in optimisers:
             optimiser.zero_grad()
         loss = loss_share(batch)
         # TorchRec divides the tables' gradients by the number of ranks.
-        (loss * ranks).backward()
+        (loss * world.size).backward()
         for parameter in parameters:
             if parameter.grad is None:  # This rank's rows did not use it, but another's may have.
                 parameter.grad = torch.zeros_like(parameter)
-        if ranks > 1:
+        if world.size > 1:
             gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-            torch._foreach_div_(gradients, ranks)
+            torch._foreach_div_(gradients, world.size)
             sum_over_ranks(gradients)
         for optimiser in optimisers:
             optimiser.step()
-        losses.append(loss.detach())
-        if len(losses) == _CHECK_EVERY:
-            finite, losses = torch.stack(losses).isfinite().tolist(), []
+        return loss.detach()
+
+    return step
+
+
+def checked(losses: Iterable[torch.Tensor], done: int = 0) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each loss with its step's number, from `done` + 1. Raises FieldcutError soon after one that is not finite."""
+    unread = []
+    for step, loss in enumerate(losses, done + 1):
+        unread.append(loss)
+        if len(unread) == _CHECK_EVERY:
+            finite, unread = torch.stack(unread).isfinite().tolist(), []
             if not all(finite):
                 raise diverged(step - _CHECK_EVERY + 1 + finite.index(False))
-        yield step, loss.detach()
+        yield step, loss
 
 
 def diverged(step: int) -> FieldcutError:

@@ -34,11 +34,12 @@ class Network:
         seed: int,
         training: TableTraining | None,
         tables: Callable[[list[Any]], Any] | None = None,
+        weighted: bool = False,
     ) -> None:
         self.schema, self.settings, self.world = schema, dict(settings), world
         configs = schema.configs()
         self.tables: Tables = (
-            tables(configs) if tables else Tables(configs, schema.weighted, world, training or TableTraining())
+            tables(configs) if tables else Tables(configs, weighted or schema.weighted, world, training)
         )
         by_name = {table.name: table for table in schema.tables}
         for shard in self.tables.shards if training else ():
@@ -49,6 +50,11 @@ class Network:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.model: Any = build(self.tables).to(world.device)
+
+    @property
+    def table_bytes(self) -> int:
+        """Those that this rank holds."""
+        return sum(shard.weights.nbytes for shard in self.tables.shards)
 
     def set_training(self, training: bool) -> None:
         if self.model.training != training:

@@ -51,21 +51,26 @@ class TrialStore:
         fits: Callable[[Trial], bool] = bool,
     ) -> Trial:
         """`train` is given the trial's folder, and returns its record. A stored trial is used only if it `fits`."""
+        if (trial := self.find(key, with_model, fits)) is None:
+            place = self._folders[0] / f"trials/{key}"
+            record = train(place)
+            self._world.from_leader(lambda: save_document(place / _RECORD, record))
+            self.checkpoints(key).clear()
+            trial = Trial(place, self._world.from_leader(lambda: load_document(place / _RECORD)))
+        return trial
+
+    def find(self, key: str, with_model: bool, fits: Callable[[Trial], bool]) -> Trial | None:
         places = [folder / f"trials/{key}" for folder in self._folders]
         needed = [_RECORD, f"model/{MANIFEST}"] if with_model else [_RECORD]
 
-        def is_done(place: Location) -> bool:
-            return all((place / name).exists() for name in needed) and fits(
-                Trial(place, load_document(place / _RECORD))
+        def first_done() -> Trial | None:
+            whole = (place for place in places if all((place / name).exists() for name in needed))
+            found = next(
+                (trial for place in whole if fits(trial := Trial(place, load_document(place / _RECORD)))), None
             )
+            return found and Trial(found.folder, found.record)  # Without the scores that `fits` read.
 
-        done = self._world.from_leader(lambda: list(map(is_done, places)))
-        if not any(done):
-            record = train(places[0])
-            self._world.from_leader(lambda: save_document(places[0] / _RECORD, record))
-            self.checkpoints(key).clear()
-        place = places[done.index(True) if any(done) else 0]
-        return Trial(place, self._world.from_leader(lambda: load_document(place / _RECORD)))
+        return self._world.from_leader(first_done)
 
     def fit(self, learner: Learner, validate: Callable[[], Validation], title: str, place: Location) -> dict[str, Any]:
         """What the training took."""
@@ -88,3 +93,4 @@ class TrialStore:
             discard(
                 self._folders[0], rf"checkpoints/(search-)?{_KEY}/{CHECKPOINT_FILES}|trials/{_KEY}/model/{MODEL_FILES}"
             )
+            (self._folders[0] / "checkpoints").delete_if_empty()

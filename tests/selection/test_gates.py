@@ -35,7 +35,7 @@ def test_noise_is_uniform_independent_and_tied_to_its_keys():
 
 def test_a_cold_gumbel_gate_opens_with_the_keep_probability():
     selector = AutoField(COSTS, Budget(), 10, 0, CPU, min_temperature=0.01)
-    selector.step, selector.logits.data = 10, torch.tensor([0.1, 0.5, 0.8]).logit()
+    selector.load_state_dict({"step": 10, "logits": torch.tensor([0.1, 0.5, 0.8]).logit()})
     assert selector.gate_values(torch.arange(20_000)).mean(0).tolist() == pytest.approx([0.1, 0.5, 0.8], abs=0.015)
 
 
@@ -43,7 +43,7 @@ def test_a_cold_gumbel_gate_opens_with_the_keep_probability():
 def test_the_temperature_fits_the_run_unless_a_rate_is_given(cooling, steps, last):
     selector = AutoField(COSTS, Budget(), steps, 0, CPU, cooling=cooling)
     assert selector.temperature == 1
-    selector.step = steps
+    selector.load_state_dict({"step": steps})
     assert selector.temperature == pytest.approx(last)
 
 

@@ -1,7 +1,7 @@
 """Raw columns to ids. Training and prediction both go through here.
 
-An encoded column has one of three types: int32, one id or -1 for none; float32, a position between two neighbouring
-rows; or a list of (id, weight).
+An encoded column has one of four types: int32, one id or -1 for none; int64, two such ids; float32, a position between
+two neighbouring rows; or a list of (id, weight).
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from fieldcut.pipeline.data.fields.times import DAY, as_seconds
 from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, NULL_ID
 from fieldcut.pipeline.data.sources.hashing import hash_text, hash_values, mix
 from fieldcut.pipeline.data.sources.values import (
+    NULL_MARKERS,
     Array,
     BadValue,
     Column,
@@ -32,8 +33,6 @@ from fieldcut.pipeline.data.sources.values import (
     without_gaps,
 )
 
-# One row for null, then the hours of the day, then the days of the week.
-TIME_ROWS = 1 + 24 + 7
 _NO_ID = -1
 _CURES = {
     "numeric": "Mend the value, or set data.fields.{0}.kind=categorical.",
@@ -58,9 +57,10 @@ class Bags:
             return cls(ids, weights, _offsets(lengths))
         values = encoded.to_numpy()
         if pa.types.is_integer(encoded.type):
-            if values.min(initial=0) == _NO_ID:
-                return cls(values[values != _NO_ID], None, _offsets(values != _NO_ID))
-            return cls(values, None, _steps(len(values), 1))
+            ids = values.view(np.int32).reshape(len(values), values.itemsize // 4)
+            if ids.min(initial=0) == _NO_ID:
+                return cls(ids[ids != _NO_ID], None, _offsets(np.sum(ids != _NO_ID, axis=1)))
+            return cls(ids.ravel(), None, _steps(*ids.shape))
         ids, weights = np.empty((len(values), 2), np.int32), np.empty((len(values), 2), np.float32)
         lower = np.minimum(np.floor(values), table_rows - 2)
         ids[:, 0], ids[:, 1] = lower, lower + 1
@@ -88,7 +88,14 @@ def encode_field(name: str, schema: Schema, rows: pa.Table) -> pa.Array:
             return pa.array(_positions(as_numbers(values), spec))
         ids = _ids(id_values(name, spec, rows), table, schema)
         knots = np.round(_positions(as_numbers(values, strict=spec.kind == "numeric"), spec))
-        return _lists(np.full(len(ids), 2), np.stack([knots, ids], 1).ravel(), np.ones(2 * len(ids)))
+        return _pairs(knots, ids)
+
+
+def has_gaps(encoded: pa.ChunkedArray) -> bool:
+    """Whether rows may differ in their number of ids."""
+    if pa.types.is_integer(encoded.type):
+        return bool(encoded.to_numpy().view(np.int32).min() == _NO_ID)
+    return family(encoded.type) == "list"
 
 
 def field_hashes(name: str, schema: Schema, rows: pa.Table, encoded: pa.Array) -> Array:
@@ -97,7 +104,13 @@ def field_hashes(name: str, schema: Schema, rows: pa.Table, encoded: pa.Array) -
     if spec.kind == "categorical":
         return hash_values(rows[name])
     if spec.kind in ("numeric", "time"):
-        return np.nan_to_num(as_seconds(rows[name], spec.format, strict=False), nan=0.1).view(np.uint64)
+        numbers = np.nan_to_num(as_seconds(rows[name], spec.format, strict=False), nan=0.1)
+        # A float32 comes back from text as another float64.
+        return (
+            numbers.clip(-1e38, 1e38).astype(np.float32).view(np.uint32)
+            if schema.blends(name)
+            else numbers.view(np.uint64)
+        )
     bags = Bags.of(encoded, 0)
     sums = np.cumsum(mix(mix(bags.ids) + np.asarray(bags.weights).view(np.uint32)))
     return np.diff(np.r_[np.uint64(0), sums][bags.offsets])
@@ -129,7 +142,9 @@ def raw_bags(name: str, spec: Field, rows: pa.Table) -> tuple[Array, pa.Array, A
         weights = as_numbers(weight_items) if np.array_equal(weight_lengths, lengths) else np.full(len(items), np.nan)
     kept, row_of_item = np.ones(len(items), bool), np.repeat(np.arange(len(lengths)), lengths)
     if spec.nulls:
-        kept = per_distinct(items, lambda distinct: marks(as_text(distinct, spec.nulls or ()).is_valid()))
+        kept = per_distinct(
+            items, lambda distinct: marks(as_text(distinct, [*NULL_MARKERS, *(spec.nulls or ())]).is_valid())
+        )
         lengths = np.bincount(row_of_item[kept], minlength=len(lengths))
     if spec.max_length and lengths.max(initial=0) > spec.max_length:
         kept &= np.cumsum(lengths)[row_of_item] - np.cumsum(kept) < spec.max_length
@@ -202,9 +217,7 @@ def _encode_times(seconds: Array) -> pa.Array:
     known = np.isfinite(seconds)
     hours = (np.where(known, seconds, 0) // 3600).astype(np.int64)
     weekdays = (hours * 3600 // DAY + 3) % 7  # 1970 began on a Thursday, and Monday is 0.
-    ids = np.stack([np.where(known, 1 + hours % 24, NULL_ID), 1 + 24 + weekdays], axis=1)
-    ids = ids[np.stack([np.ones_like(known), known], axis=1)]
-    return _lists(1 + known, ids, np.ones(len(ids)))
+    return _pairs(np.where(known, 1 + hours % 24, NULL_ID), np.where(known, 1 + 24 + weekdays, _NO_ID))
 
 
 def _encode_vectors(values: pa.ChunkedArray, spec: Field) -> pa.Array:
@@ -223,6 +236,10 @@ def _steps(rows: int, ids: int) -> Array:
 
 def _offsets(lengths: Array) -> Array:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def _pairs(first: Array, second: Array) -> pa.Array:
+    return pa.array(np.stack([first, second], axis=1).astype(np.int32).view(np.int64).ravel())
 
 
 def _lists(lengths: Array, ids: Array, weights: Array) -> pa.Array:

@@ -1,6 +1,7 @@
 """Fit a schema to training rows: knots, vocabularies and table sizes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,10 +12,19 @@ import pyarrow as pa
 from fieldcut import FieldcutError
 from fieldcut.configs.data_settings import DataSettings, FieldSettings
 from fieldcut.pipeline.data.fields.counting import count_values
-from fieldcut.pipeline.data.fields.encode import TIME_ROWS, id_values, raw_vectors, without_nulls
-from fieldcut.pipeline.data.fields.schema import MAX_LIST_LENGTH, MAX_TABLE_BYTES, Field, Schema, Table, table_name
+from fieldcut.pipeline.data.fields.encode import id_values, raw_vectors, without_nulls
+from fieldcut.pipeline.data.fields.schema import (
+    MAX_LIST_LENGTH,
+    MAX_TABLE_BYTES,
+    TIME_ROWS,
+    Field,
+    Schema,
+    Table,
+    table_name,
+)
 from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID
 from fieldcut.pipeline.data.sources.values import Array, BadValue, as_numbers, as_text, blaming, plain
+from fieldcut.pipeline.runtime.threads import threaded
 from fieldcut.pipeline.runtime.world import World
 
 _ID_KINDS = ("categorical", "multi")
@@ -73,11 +83,15 @@ def with_vocabularies(
 
     def chunks() -> Iterator[tuple[int, pa.Array, pa.Array]]:
         for rows in read([name for _, name in names]) if names else ():
-            for number, name in names:
-                # Encoding meets a bad value again, and names it along with those of the other columns.
-                with suppress(BadValue, pa.ArrowException):
-                    distinct, counts = plain(id_values(name, outline.fields[name], rows)).value_counts().flatten()
-                    yield number, as_text(distinct, ()), counts
+            yield from filter(None, threaded(functools.partial(counted_in, rows), names))
+
+    def counted_in(rows: pa.Table, entry: tuple[int, str]) -> tuple[int, pa.Array, pa.Array] | None:
+        number, name = entry
+        # Encoding meets a bad value again, and names it along with those of the other columns.
+        with suppress(BadValue, pa.ArrowException):
+            distinct, counts = plain(id_values(name, outline.fields[name], rows)).value_counts().flatten()
+            return number, as_text(distinct, ()), counts
+        return None
 
     counts = count_values(chunks(), len(wanting), settings.min_count, settings.max_vocabulary, scratch, world)
     counted = {table.name: count for table, count in zip(wanting, counts, strict=True)}

@@ -56,8 +56,10 @@ def infer_field(
         elif not given.kind:
             spec.kind, both = _scalar_kind(name, values, untyped, strays)
             spec.both = given.both if given.both is not None else both or None
-            if spec.kind == "list" or (spec.kind == "categorical" and not both and (mark := _delimiter(peek))):
-                spec.delimiter = None if spec.kind == "list" else mark
+            if spec.kind == "list" or (
+                spec.kind == "categorical" and not both and (_is_printed_list(peek) or _delimiter(peek))
+            ):
+                spec.delimiter = _delimiter(peek)
                 spec.kind = _list_kind(*as_lists(peek, spec.delimiter))
         if spec.kind == "multi" and not spec.weights and _holds_pairs(as_lists(peek, spec.delimiter)[1]):
             spec.weights = name
@@ -111,13 +113,15 @@ def _scalar_kind(name: str, values: pa.Array, untyped: bool, strays: Sequence[st
     return "numeric", distinct > _FEW_VALUES
 
 
+def _is_printed_list(values: pa.Array) -> bool:
+    return family(values.type) == "string" and _share(raw.trimmed(values).drop_null(), BRACKETED) > 0.9
+
+
 def _delimiter(values: pa.Array, sure: bool = False) -> str | None:
     """What separates the items of lists that were saved as text. If `sure` that they are lists, one sign will do."""
-    if family(values.type) != "string":
+    if family(values.type) != "string" or raw.is_binary(values.type) or _is_printed_list(values):
         return None
     text = raw.trimmed(values).drop_null()
-    if _share(text, BRACKETED) > 0.9:
-        return ","
     # A comma followed by a space is prose, as in "Paris, France".
     shares = {mark: _share(text, f"[\\x{ord(mark):02x}]" + r"\S" * (mark != "|" and not sure)) for mark in DELIMITERS}
     if max(shares.values()) > (0 if sure else 0.1):
@@ -141,11 +145,7 @@ def _list_kind(lengths: Array, items: pa.Array) -> str:
     if _holds_pairs(items) and family(items.type) == "string":
         # A JSON object is a record, not a map, if every row has the same keys or a value is no number.
         is_map = _share(items, rf"[:{KEY_MARK}][-+\d.eE]+$") == 1
-        return (
-            "multi"
-            if is_map and len(split_pairs(items)[0].unique()) > lengths.min(initial=2**31, where=lengths > 0)
-            else "ignore"
-        )
+        return "multi" if is_map and len(split_pairs(items)[0].unique()) > lengths[lengths > 0].min() else "ignore"
     if family(items.type) in ("list", "other", "time") or _share(raw.spelled(items[:64]), r"^[\[{]") > 0.5:
         return "multi" if _holds_pairs(items) else "ignore"
     numbers = as_numbers(items, strict=False)

@@ -6,13 +6,13 @@ import pyarrow.compute as pc
 
 from fieldcut.configs.data_settings import DataSettings
 from fieldcut.pipeline.data.sources.values import (
-    NULL_MARKERS,
     Array,
     BadValue,
     as_numbers,
     as_text,
     blaming,
     per_distinct,
+    without_gaps,
 )
 
 
@@ -53,10 +53,9 @@ def negative_weight(settings: DataSettings, split: str) -> float:
 
 def _equal_to(values: pa.Array, positive: str) -> Array:
     """Words such as `none` and `-` can be real negative labels."""
-    text, wanted = (
-        as_text(values, [*NULL_MARKERS, "NA", "N/A", "n/a", "?"]),
-        as_text(pa.array([positive]), ())[0].as_py(),
-    )
+    text, wanted = as_text(values), as_text(pa.array([positive]), ())[0].as_py()
+    is_word = pc.is_in(pc.utf8_lower(text), pa.array(["none", "-", (wanted or "").lower()]))
+    text = pc.if_else(is_word, text, without_gaps(text))
     for label in set(text.drop_null().to_pylist()) - {wanted}:
         if _gist(label) == _gist(wanted or ""):
             raise BadValue(f"'{label}' is almost the positive value, '{positive}', and would count as a negative")

@@ -23,20 +23,25 @@ from fieldcut.pipeline.data.sources.values import (
 BRACKETED = r"(?s)^(\[.*\]|\{.*\}|\(.*,.*\))$"
 # Hive puts Ctrl-B between items, and Ctrl-C between a key and its value.
 DELIMITERS, KEY_MARK = "|;,^\x02", "\x03"
+_MIN_PADDED = 4
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
-_ITEM = re.compile(rf"{_QUOTED}|(?:None|nan)\b|[^,\s][^,]*")
+_ITEM = re.compile(rf"{_QUOTED}|(?:None|null|nan)\b|[^,\s][^,]*")
 _PAIR = re.compile(rf"[\s,(\[]*({_QUOTED}|[^,:]+?)\s*(?::|->|,)\s*([^,)\]]+)[)\]]?")
 _NUMBERS = re.compile(r"(?:[-+\d.e\s]|nan)*")
 
 
 def as_lists(values: Column, delimiter: str | None = None) -> tuple[Array, pa.Array]:
-    """Each row's length, and all rows' items end to end. A null row is empty, and a lone value is a list of one."""
+    """Each row's length, and all rows' items end to end. A null row is empty, and a lone value is a list of one.
+
+    Text is cut at the `delimiter`, or with none read as a list is printed.
+    """
     values = plain(values)
     if pa.types.is_map(values.type):
         values = values.cast(pa.list_(values.type.field(0)))
     elif family(values.type) != "list":
         text = trimmed(values)
-        if delimiter and not matches(text, BRACKETED).any():
+        if delimiter == "," or (delimiter and not matches(text, BRACKETED).any()):
+            text = trimmed(pc.replace_substring_regex(text, r"^\[(.*)\]$", r"\1")) if delimiter == "," else text
             lengths, items = as_lists(
                 pc.utf8_split_whitespace(text) if delimiter == " " else pc.split_pattern(text, delimiter)
             )
@@ -60,18 +65,21 @@ def padding_of(lengths: Array, text: pa.Array) -> list[str]:
     """The item that fills lists up: it repeats, and stands only at their ends, or only at their starts."""
     inner = np.diff(np.repeat(np.arange(len(lengths)), lengths)) == 0
     candidates = ["0", "-1", "<pad>", "<PAD>", "[PAD]"]
-    if len(np.unique(lengths[lengths > 0])) == 1 and len(counts := text.drop_null().value_counts()):
+    one_length = len(np.unique(lengths[lengths > 0])) == 1
+    if one_length and lengths.max() >= _MIN_PADDED and len(counts := text.drop_null().value_counts()):
         candidates.append(counts[int(np.argmax(counts.field("counts")))]["values"].as_py())
     for item in candidates:
         found = marks(pc.equal(text, item))
         before, after = found[:-1][inner], found[1:][inner]
-        if (before & after).any() and (before > after).any() != (before < after).any():
+        leads, trails = (before > after).any(), (before < after).any()
+        # Lists of many lengths that begin with their least item may just be sorted.
+        if (before & after).any() and leads != trails and (one_length or trails):
             return [item]
     return []
 
 
 def _items(row: str, delimiter: str | None) -> list[str | None] | list[str]:
-    if not re.match(BRACKETED, row) or (row[0] == "(" and delimiter not in (None, ",")):
+    if not re.match(BRACKETED, row) or (row[0] == "(" and delimiter):
         spaced = delimiter == " " or (not delimiter and _NUMBERS.fullmatch(row))
         parts = row.split() if spaced else re.split(re.escape(delimiter) if delimiter else f"[{DELIMITERS}]", row)
         return [part.strip(" '\"") for part in parts]
@@ -82,15 +90,15 @@ def _items(row: str, delimiter: str | None) -> list[str | None] | list[str]:
         return [f"{_unquoted(key)}{KEY_MARK}{weight.strip()}" for key, weight in _PAIR.findall(inner)]
     if _NUMBERS.fullmatch(inner):
         return inner.split()
-    if delimiter not in (None, ",", " ") and delimiter in inner and "," not in inner:
+    if delimiter not in (None, " ") and delimiter in inner and "," not in inner:
         return _items(inner, delimiter)
-    return list(map(_unquoted, _ITEM.findall(inner) if re.search("['\"N]", inner) else inner.split(",")))
+    return list(map(_unquoted, _ITEM.findall(inner) if re.search("['\"Nn]", inner) else inner.split(",")))
 
 
 def _unquoted(item: str) -> str | None:
     item = item.strip()
     if len(item) < 2 or item[0] != item[-1] or item[0] not in "'\"":
-        return None if item == "None" else item
+        return None if item in ("None", "null") else item
     try:
         return item[1:-1] if "\\" not in item else (json.loads if item[0] == '"' else ast.literal_eval)(item)
     except (ValueError, SyntaxError):

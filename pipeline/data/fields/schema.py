@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from fieldcut.selection.tables import Cut
 
 MAX_FIELDS, MAX_LIST_LENGTH, MAX_TABLE_BYTES = 4096, 4096, 64 * 2**30
+# One row for null, then the hours of the day, then the days of the week.
+TIME_ROWS = 1 + 24 + 7
 _WIDE = "--wide"
 
 
@@ -182,8 +184,11 @@ class Schema:
         for table in self.tables:
             if (table.ids == "vocabulary") != (table.name in self.vocabularies):
                 problems.append(f"table '{table.name}' must have both `ids: vocabulary` and a vocabulary file")
-            if table.ids == "vocabulary" and table.num_embeddings <= table.unseen_id:
-                problems.append(f"table '{table.name}' needs more than {table.unseen_id} rows")
+            spec = self.fields.get(table.feature_names[0], Field("categorical"))
+            computed = {"time": TIME_ROWS, "vector": len(spec.mean or ()), "numeric": 1 + len(spec.knots or [0])}
+            needed = {"vocabulary": table.unseen_id + 1, "hash": 3, "computed": computed.get(spec.kind, 1)}
+            if table.num_embeddings < needed.get(table.ids, 1) or (table.knots and table.knots < len(spec.knots or ())):
+                problems.append(f"table '{table.name}' has too few rows for the ids of its fields")
             for name in table.feature_names:
                 if self.fields and name not in self.fields:
                     problems.append(f"'{name}' has a table but no entry under `fields`")

@@ -32,6 +32,7 @@ _NUMERIC = {
     SPREADSHEET: r"^[34]\d{4}(\.\d+)?$",
     "%Y%m%d%H": rf"^20[0-2]\d{_MONTH_DAY}{_HOUR}$",
 }
+_DATES_IN_DIGITS = ((0, 1e8), (2e9, 2.1e9), (2e13, 1e14))
 _PATTERNS = {STANDARD: _ISO, **_NUMERIC} | {
     form: "^" + re.sub("%(.)", lambda part: _PARTS[part[1]], form.replace(".", r"\.")) + r"( \d\d?:\d\d.*)?$"
     for form in (*_CLEAR, *_EITHER)
@@ -79,8 +80,8 @@ def as_seconds(values: Column, form: str | None, strict: bool = True) -> Array:
         return as_numbers(values, strict)
     if form == STANDARD and family(values.type) == "number":
         numbers = as_numbers(values)
-        if not ((numbers < 1e8) | ((numbers > 2e9) & (numbers < 2.1e9)) | ((numbers > 2e13) & (numbers < 1e14))).any():
-            return _epoch_seconds(numbers)  # None of them can be a date written in digits.
+        if not any(((numbers > low) & (numbers < high)).any() for low, high in _DATES_IN_DIGITS):
+            return _epoch_seconds(numbers)
     return raw.per_distinct(values, lambda each: _parse(raw.without_gaps(raw.as_text(each)), form, strict))
 
 
@@ -116,8 +117,12 @@ def _read(text: pa.Array, form: str) -> Array:
         text = pc.replace_substring_regex(text, r"(\.\d{6})\d+| ([-+Z])", r"\1\2")
         text = pc.replace_substring_regex(text, " ?(UTC|GMT)", "Z")
     zoned = matches(text, rf"[T ].*{_ZONE}$")
-    with_zone = pc.if_else(zoned, text, None).cast(pa.timestamp("us", "UTC"))
-    without_zone = pc.if_else(zoned, None, text).cast(pa.timestamp("us"))
+    try:
+        with_zone = pc.if_else(zoned, text, None).cast(pa.timestamp("us", "UTC"))
+        without_zone = pc.if_else(zoned, None, text).cast(pa.timestamp("us"))
+    except pa.ArrowInvalid:  # Such as 30 February. Arrow does not say where.
+        half = len(text) // 2
+        return np.r_[_read(text[:half], form), _read(text[half:], form)] if half else np.array([np.nan])
     return np.fmax(as_seconds(with_zone, form), as_seconds(without_zone, form))
 
 
@@ -127,5 +132,9 @@ def _spreadsheet_seconds(days: Array) -> Array:
 
 def _epoch_seconds(numbers: Array) -> Array:
     """Each value's size tells its unit: seconds stay below 1e11 until the year 5138, but for "no end" in 9999."""
-    seconds = numbers / 1000.0 ** np.digitize(np.abs(numbers), [1e11, 1e14, 1e17])
+    units = np.digitize(np.abs(numbers), [1e11, 1e14, 1e17])
+    seconds, usual = numbers / 1000.0**units, np.bincount(units[np.isfinite(numbers)], minlength=1).argmax()
+    # Among milliseconds, a date near 1970 is as small as seconds would be.
+    is_unlikely = (seconds < 3e8) | (seconds > 4.2e9) | (np.nan_to_num(seconds) % (1000 * DAY) == 0)
+    seconds = np.where((units < usual) & is_unlikely, numbers / 1000.0**usual, seconds)
     return np.where(np.abs(1000 * seconds - _END_OF_9999) <= 2 * DAY, 1000 * seconds, seconds)

@@ -14,7 +14,9 @@ from fieldcut.pipeline.data.sources.hashing import hash_text
 from fieldcut.pipeline.data.sources.values import (
     Array,
     Column,
+    as_numbers,
     as_text,
+    is_binary,
     marks,
     matches,
     plain,
@@ -24,6 +26,16 @@ from fieldcut.pipeline.data.sources.values import (
 )
 
 NULL_ID, UNSEEN_ID, FIRST_ID = 0, 1, 2
+_LONG_NUMBER = r"^-?\d+\.(\d+[eE][-+]?\d+|\d{9,})$"
+_UUID = r"(?i)^([\da-f]{8})-([\da-f]{4})-([\da-f]{4})-([\da-f]{4})-([\da-f]{12})$"
+_RESPELLINGS = {
+    '^"(.*)"$': r"\1",
+    "^true$": "1",
+    "^false$": "0",
+    r"^0+(\d+)$": r"\1",
+    _UUID: r"\1\2\3\4\5",
+    r"^(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.0+)?(Z|\+00:?00)?$": r"\1 \2",
+}
 
 
 class Vocabulary:
@@ -61,14 +73,19 @@ class Vocabulary:
     def ids(self, values: Column) -> Array:
         """A value that is not there as it stands may be there in another spelling, or be a word for null."""
         require_all_digits(values := plain(values))
-        text = spelled(values)
-        ids = self._exact.find(text)
+        ids = self._exact.find(spelled(values))
         if len(missing := np.flatnonzero(ids < 0)):
-            text = text.take(missing)
-            found = self._exact.find(loose := _loose(text))
-            if len(self._respelled[0]):
-                found = np.where(found < 0, np.r_[self._respelled[0], -1][self._respelled[1].find(loose)], found)
-            is_null = marks(without_gaps(text).is_null())
+            text = as_text(values := values.take(missing), ())
+            found, (places, respelled) = self._exact.find(text), self._respelled
+            # Bytes of one length are stored in hexadecimal, and Python's bytes do not say that they were.
+            loose = (
+                pa.array([data and data.hex() for data in values.to_pylist()], text.type)
+                if is_binary(values.type)
+                else _loose(text)
+            )
+            for other in (self._exact.find(loose), np.r_[places, -1][respelled.find(loose)]):
+                found = np.where(found < 0, other, found)
+            is_null = marks(without_gaps(values).is_null())
             ids[missing] = np.where(found < 0, np.where(is_null, NULL_ID, UNSEEN_ID) - FIRST_ID, found)
         return ids + FIRST_ID
 
@@ -105,11 +122,17 @@ class _Index:
 
 
 def _loose(text: pa.LargeStringArray) -> pa.LargeStringArray:
-    """One spelling for the ways in which formats write the same boolean, UUID or timestamp."""
+    """One spelling for the ways in which formats write the same boolean, number, UUID or timestamp."""
     text = as_text(text)
-    if (odd := matches(text, r"^(true|false|[[:xdigit:]]{8}-[-[:xdigit:]]{27}|\d{4}-\d\d-\d\d[T ].*)$")).any():
-        respelled = pc.ascii_lower(text.filter(odd))
-        for pattern, plainer in (("^true$", "1"), ("^false$", "0"), (r"\.0+z?$|[-:tz ]", "")):
-            respelled = pc.replace_substring_regex(respelled, pattern, plainer)
-        text = pc.replace_with_mask(text, odd, respelled)
-    return text
+    if not (odd := matches(text, "|".join(f"(?:{pattern})" for pattern in (_LONG_NUMBER, *_RESPELLINGS)))).any():
+        return text
+    respelled = text.filter(odd)
+    numbers = as_numbers(pc.if_else(is_long := matches(respelled, _LONG_NUMBER), respelled, None))
+    singles = numbers.clip(-1e38, 1e38).astype(np.float32)
+    respelled = pc.if_else(
+        is_long, pc.if_else(singles == numbers, spelled(pa.array(singles)), spelled(pa.array(numbers))), respelled
+    )
+    respelled = pc.if_else(matches(respelled, _UUID), pc.ascii_lower(respelled), respelled)
+    for pattern, plainer in _RESPELLINGS.items():
+        respelled = pc.replace_substring_regex(respelled, pattern, plainer)
+    return pc.replace_with_mask(text, odd, respelled)

@@ -66,8 +66,11 @@ def find_files(text: str, pattern: str | None = None) -> list[InputFile]:
             f"{root} is a Delta, Hudi or Iceberg table, whose folder also holds deleted rows. "
             "Export a snapshot as plain Parquet."
         )
-    own = job_folders(root, below) if not matcher.pattern else ()
-    names = [name for name, info in below.items() if matcher.match(info.path) and not name.startswith(own)]
+    matched = [name for name, info in below.items() if matcher.match(info.path)]
+    own = tuple(folder for folder in job_folders(root, below) if any(name.startswith(folder) for name in matched))
+    # A glob may be aimed at files that the user put into run folders.
+    if not (names := [name for name in matched if not name.startswith(own)]) and matcher.pattern:
+        names, own = matched, ()
     for link in root.broken_links():
         if matcher.match(f"{root.path}/{link}") and _picked([link], pattern or "*"):
             raise FieldcutError(f"{root / link} is a link to nothing. Mend it, or remove it.")
@@ -77,7 +80,7 @@ def find_files(text: str, pattern: str | None = None) -> list[InputFile]:
     if others := [*own, *sorted(name for name in set(names) - set(picked) if not _HIDDEN.search(name))]:
         say(f"Not read, in {root}: {listed(others, 8)}")
     picked.sort(key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))
-    return [InputFile.of(root / name, root, below[name]) for name in picked]
+    return [InputFile.of(root.at(below[name].path), root, below[name]) for name in picked]
 
 
 def _picked(names: list[str], patterns: str) -> list[str]:

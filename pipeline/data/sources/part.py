@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,9 +12,12 @@ import pyarrow.parquet as pq
 from fieldcut import FieldcutError
 from fieldcut.configs.data_settings import TextSettings
 from fieldcut.pipeline.base.cache import Cache
+from fieldcut.pipeline.base.ownership import SEAL
 from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.data.sources.files import PARQUET_SUFFIXES, InputFile, partitions_of
 from fieldcut.pipeline.data.sources.text import converted
+
+_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Part:
     row_groups: list[int]
     column_bytes: dict[str, int]
     cells: int
+    is_output: bool
 
     @property
     def rows(self) -> int:
@@ -41,33 +46,39 @@ class Part:
         return self.parquet.path != self.file.location.path
 
     def read(self, row_groups: range, columns: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
-        stored = [name for name in dict.fromkeys(columns) if name in self.types] or list(self.types)[:1]
         left = sum(self.row_groups[row_groups.start : row_groups.stop])
         with _reading(self.file, self.parquet) as reader:
-            for batch in reader.iter_batches(size, row_groups, stored):
-                yield batch
+            for batch in reader.iter_batches(size, row_groups, self._stored(columns)):
+                yield _without_views(batch)
                 left -= len(batch)
-                # Otherwise the gaps that each chunk leaves in the heap add up over a long input.
-                pa.system_memory_pool().release_unused()
             if left:
                 raise pa.ArrowInvalid("It holds other rows than its footer says.")
 
-    def whole(self) -> pa.Table:
+    def whole(self, columns: Sequence[str]) -> pa.Table:
         with _reading(self.file, self.parquet) as reader:
-            return reader.read()
+            return _without_views(reader.read(self._stored(columns), use_threads=False))
+
+    def _stored(self, columns: Sequence[str]) -> list[str]:
+        """At least one, to count the rows by."""
+        return [name for name in dict.fromkeys(columns) if name in self.types] or list(self.types)[:1]
 
 
 def open_part(file: InputFile, text: TextSettings, expected: Sequence[str], scoring: bool, cache: Cache) -> Part:
     parquet = file.location
-    with parquet.open() as stream:
-        if not parquet.name.lower().endswith(PARQUET_SUFFIXES) and stream.read(4) != b"PAR1":
-            parquet = Location.of(converted(file, text, expected, scoring, cache))
+    if not parquet.name.lower().endswith(PARQUET_SUFFIXES):
+        with parquet.open() as stream:
+            is_text = stream.read(4) != b"PAR1"
+        parquet = Location.of(converted(file, text, expected, scoring, cache)) if is_text else parquet
     with _reading(file, parquet) as reader:
         schema, metadata = reader.schema_arrow, reader.metadata
     if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
         raise FieldcutError(f"{file.location} has more than one column named '{repeated[0]}'. Rename one.")
     # pandas stores its row index under this name.
-    types = {column.name: column.type for column in schema if not column.name.startswith("__index_level_")}
+    types = {
+        column.name: _VIEWS.get(column.type, column.type)
+        for column in schema
+        if not column.name.startswith("__index_level_")
+    }
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     column_bytes, cells = Counter[str](), 0
     for index in range(metadata.num_columns):
@@ -76,7 +87,24 @@ def open_part(file: InputFile, text: TextSettings, expected: Sequence[str], scor
         cells += sum(max(chunk.num_values, chunk.total_uncompressed_size // 32) for chunk in chunks)
     partitions = partitions_of(file.folder)
     constants = partitions_of(file.root.path) | partitions
-    return Part(file, parquet, types, partitions, constants, [g.num_rows for g in groups], dict(column_bytes), cells)
+    return Part(
+        file,
+        parquet,
+        types,
+        partitions,
+        constants,
+        [g.num_rows for g in groups],
+        dict(column_bytes),
+        cells,
+        SEAL in (metadata.metadata or {}),
+    )
+
+
+def _without_views(rows: Any) -> Any:
+    """Few of Arrow's functions take the string views that Polars writes."""
+    if _VIEWS.keys().isdisjoint(rows.schema.types):
+        return rows
+    return rows.cast(pa.schema(column.with_type(_VIEWS.get(column.type, column.type)) for column in rows.schema))
 
 
 @contextmanager

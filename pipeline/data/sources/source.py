@@ -1,8 +1,9 @@
 """Many files as one table, cut into units that ranks can read on their own."""
 
-from collections.abc import Collection, Iterator, Sequence
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,8 @@ from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.data.sources.files import InputFile
 from fieldcut.pipeline.data.sources.part import Part, open_part
-from fieldcut.pipeline.data.sources.values import as_text, family, joined, marks
+from fieldcut.pipeline.data.sources.values import Array, as_text, family, joined, marks
+from fieldcut.pipeline.runtime.threads import threaded
 from fieldcut.pipeline.runtime.world import World
 
 T = TypeVar("T")
@@ -24,12 +26,26 @@ _CHUNK_ROWS, _CHUNK_CELLS, _PEEK_ROWS = 2**17, 2**23, 2048
 
 @dataclass(frozen=True)
 class Unit:
-    """Neighbouring row groups of one part. `start` is the number of its first row in the whole source."""
+    """Neighbouring row groups of one part; or a small part, whole, and `more` like it from its folder.
+
+    `start` is the number of its first row in the whole source.
+    """
 
     part: Part
     row_groups: range
     start: int
     rows: int
+    more: tuple[Part, ...] = ()
+
+    @property
+    def files(self) -> list[InputFile]:
+        return [part.file for part in (self.part, *self.more)]
+
+    @property
+    def part_starts(self) -> Array:
+        """The number, in the whole source, of the first row of each of its files."""
+        first = self.start - sum(self.part.row_groups[: self.row_groups.start])
+        return first + np.cumsum([0, *(part.rows for part in (self.part, *self.more))])[:-1]
 
 
 @dataclass(frozen=True)
@@ -68,8 +84,11 @@ class Source:
         files = [file for file in files if not any(file.location in of_join for of_join in places)] or files
         parts = world.map(lambda file: open_part(file, settings.text, expected, bool(scored), cache), files)
         self.parts = [part for part in parts if part.rows] or parts
-        if empty := [str(part.file.location) for part in parts if not part.rows]:
-            say(f"No rows in {listed(empty, 8)}")
+        self.empty = [part.file for part in parts if not part.rows]
+        if self.empty:
+            say(f"No rows in {listed([str(file.location) for file in self.empty], 8)}")
+        if 0 < len(outputs := [part.file.location for part in parts if part.is_output]) < len(parts):
+            raise FieldcutError(f"{outputs[0]} is an earlier output of fieldcut, among the input. Move it elsewhere.")
         self.types: dict[str, pa.DataType] = {}
         self.untyped: set[str] = set()
         for part in self.parts:
@@ -78,7 +97,7 @@ class Source:
         cells_per_row = max(1, *(part.cells // max(part.rows, 1) for part in self.parts))
         # A power of two, so that a new part seldom moves the units that are already encoded.
         self.chunk_rows = min(_CHUNK_ROWS, 2 ** max((_CHUNK_CELLS // cells_per_row).bit_length() - 1, 10))
-        self.units = list(self._cut_into_units())
+        self.units = self._joined(self._cut_into_units())
         self.rows = sum(unit.rows for unit in self.units)
         self._sides: dict[str, _SideTable] = {}
         for join, of_join in zip(settings.joins, places, strict=True):
@@ -101,9 +120,18 @@ class Source:
         """Chunks of the unit, each with the number of its first row."""
         part, start = unit.part, unit.start
         keys = [side.key for side in self._sides.values()] if self._sides.keys() & set(columns) else []
-        for batch in part.read(unit.row_groups, [*columns, *keys], self.chunk_rows):
+        batches: Iterable[Any] = part.read(unit.row_groups, [*columns, *keys], self.chunk_rows)
+        if unit.more:
+            batches = [
+                pa.concat_tables(
+                    threaded(lambda each: each.whole([*columns, *keys]), (part, *unit.more)), promote_options="default"
+                )
+            ]
+        for batch in batches:
             yield start, pa.table({column: self._column(column, batch, part) for column in columns})
             start += len(batch)
+            # Otherwise the gaps that each chunk leaves in the heap add up over a long input.
+            pa.system_memory_pool().release_unused()
 
     def peek(self, columns: Sequence[str]) -> pa.Table:
         """A few thousand rows, from the start, the middle and the end."""
@@ -149,7 +177,7 @@ class Source:
 
     def _add_side(self, part: Part, join: JoinSettings, scoring: bool) -> None:
         self.require([join.key], "a key of data.joins")
-        rows, location = part.whole(), part.file.location
+        rows, location = part.whole(list(part.types)), part.file.location
         if join.key not in part.types or len(as_text(rows[join.key]).unique()) < len(rows):
             raise FieldcutError(f"{location} must have exactly one row for each '{join.key}' to be joined.")
         side = _SideTable(join.key, rows, part.file)
@@ -162,6 +190,24 @@ class Source:
         self._add_columns(added, part.is_text)
         self._sides |= dict.fromkeys(added, side)
 
+    def _joined(self, units: Iterable[Unit]) -> list[Unit]:
+        """Small files share a unit, or each would cost as much Python as a whole chunk does."""
+        groups: list[list[Unit]] = []
+        rows = 0
+        for unit in units:
+            first, rows = groups[-1][0] if groups else None, rows + unit.rows
+            if first and rows <= self.chunk_rows and _kind_of(first) == _kind_of(unit) is not None:
+                groups[-1].append(unit)
+            else:
+                groups.append([unit])
+                rows = unit.rows
+        return [
+            dataclasses.replace(
+                group[0], rows=sum(unit.rows for unit in group), more=tuple(unit.part for unit in group[1:])
+            )
+            for group in groups
+        ]
+
     def _cut_into_units(self) -> Iterator[Unit]:
         start = 0
         for part in self.parts:
@@ -171,6 +217,11 @@ class Source:
                 if rows and (rows >= self.chunk_rows or group == len(part.row_groups)):
                     yield Unit(part, range(first, group), start, rows)
                     first, start, rows = group, start + rows, 0
+
+
+def _kind_of(unit: Unit) -> tuple[object, ...] | None:
+    """What whole parts must share to be read as one."""
+    return (unit.part.file.folder, list(unit.part.types.items())) if unit.rows == unit.part.rows else None
 
 
 def evenly_spaced(items: Sequence[T], count: int) -> list[T]:

@@ -21,7 +21,7 @@ from fieldcut.pipeline.data.sources.files import InputFile
 from fieldcut.pipeline.data.sources.values import BadValue, text_column
 
 _ROW_GROUP_CELLS, _JSON_ROWS = 2**21, 2048
-_JSON_NAME, _JSON_START = r"(?i)\.(jsonl?|ndjson)\b", r'\s*(\[\s*)?\{\s*["}]'
+_JSON_NAME, _JSON_START = r"(?i)\.(jsonl?|ndjson)\b(?!\.[ct]sv)", r'\s*(\[\s*)?\{\s*["}]'
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".deflate": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
 
@@ -49,6 +49,10 @@ def converted(file: InputFile, settings: TextSettings, expected: Sequence[str], 
                     tables = delimited_tables(head, text, settings, expected, scoring)
                 _write(tables, folder / "rows.parquet")
             file.require_unchanged()
+    except UnicodeEncodeError as error:
+        raise FieldcutError(
+            f"{location} holds half of a character, in {error.object[:40]!r}. Mend the value."
+        ) from None
     except (LookupError, UnicodeError) as error:
         cure = "Set data.text.encoding; or if it is neither text nor Parquet, convert it or set data.pattern."
         raise FieldcutError(f"Cannot read {location} as {settings.encoding}: {error}. {cure}") from None

@@ -63,6 +63,10 @@ def family(kind: pa.DataType) -> str:
     return next(found, "other")
 
 
+def is_binary(kind: pa.DataType) -> bool:
+    return family(kind) == "string" and "binary" in str(kind)
+
+
 def plain(values: Column) -> pa.Array:
     """One chunk, without dictionary or extension wrapping."""
     if isinstance(values, pa.ChunkedArray):
@@ -102,7 +106,8 @@ def text_column(values: Sequence[Any]) -> pa.StringArray:
 def python_column(values: Sequence[Any]) -> pa.Array:
     """Values of several types become text, since Arrow would turn some of them into the type of others."""
     types = {type(value) for value in values if value is not None}
-    if len(types) == 1 and types != {dict}:
+    has_pairs = types == {list} and any(isinstance(value[0], tuple) for value in values if value)
+    if len(types) == 1 and types != {dict} and not has_pairs:
         with suppress(pa.ArrowException, OverflowError):
             return pa.array(values)
     return text_column(values)
@@ -118,7 +123,7 @@ def spelled(values: Column) -> pa.LargeStringArray:
         return pc.if_else(np.isnan(numbers), None, pc.if_else(whole, integers, values.cast(pa.large_string())))
     if pa.types.is_fixed_size_binary(values.type):
         return pa.array([value and value.hex() for value in values.to_pylist()], pa.large_string())
-    if family(values.type) == "string" and "binary" in str(values.type):
+    if is_binary(values.type):
         with suppress(pa.ArrowInvalid):
             return values.cast(pa.large_string())
         return pa.array([_readable(data) for data in values.to_pylist()], pa.large_string())
@@ -133,7 +138,7 @@ def _readable(data: bytes | None) -> str | None:
 
 
 def trimmed(values: Column, nulls: Sequence[str] = NULL_MARKERS) -> pa.LargeStringArray:
-    text = pc.utf8_trim_whitespace(spelled(values))
+    text = spelled(values) if is_binary(values.type) else pc.utf8_trim_whitespace(spelled(values))
     return pc.if_else(pc.is_in(text, pa.array(["", *nulls], text.type)), None, text)
 
 

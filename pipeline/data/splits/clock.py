@@ -92,7 +92,9 @@ def find_clock(source: Source, settings: DataSettings) -> Clock | None:
 def _event_time(source: Source, rows: pa.Table, forms: dict[str, str | None]) -> str | None:
     words = {name: set(name_words(name)) for name in forms}
     gaps = {name: np.isnan(as_seconds(rows[name], form, strict=False)).mean() for name, form in forms.items() if form}
-    named = [name for name in forms if words[name] & _CLOCK_WORDS and words[name] <= _EVENT_WORDS]
+    named = [
+        name for name in forms if words[name] <= _EVENT_WORDS and (words[name] & _CLOCK_WORDS or words[name] > {"time"})
+    ]
     # A time that half of the rows lack, such as that of the click, is not the event's.
     times = [name for name in gaps if gaps[name] < 0.5 or name in named] or named
     partitions = [name for name in times if len({part.partitions.get(name) for part in source.parts}) >= 3]

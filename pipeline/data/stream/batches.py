@@ -1,60 +1,75 @@
-"""Encoded columns to `KeyedJaggedTensor` batches."""
+"""Windows of encoded click rows to batches. All the work is done for a whole window at once, on the device."""
 
-import dataclasses
+import itertools
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.streamable import Pipelineable
 
-from fieldcut.pipeline.data.fields.encode import Bags
 from fieldcut.pipeline.data.fields.schema import Schema
-from fieldcut.pipeline.data.sources.hashing import mix
-from fieldcut.pipeline.data.sources.values import Array
-from fieldcut.pipeline.data.stream.lanes import FIXED_ORDER, Lanes, Window
+from fieldcut.pipeline.data.stream.blocks import columns
+from fieldcut.pipeline.data.stream.lanes import Lanes, Window
+from fieldcut.pipeline.data.stream.order import FIXED_ORDER
 from fieldcut.pipeline.data.stream.pieces import FIELD
+from fieldcut.selection.gates import mix_keys
+
+# How much room a ragged field gets beyond its fullest batch so far, where shapes must seldom change.
+_SPARE = 1.1
+_NEVER = -(2**31)
 
 
 @dataclass(frozen=True)
-class Batch:
-    """`features` may end in empty filler rows, since TorchRec needs as many rows on every rank. The rest does not."""
+class Batch(Pipelineable):
+    """`ids`, their weights and `lengths` go field by field, and `sizes` counts each field's ids.
 
-    features: KeyedJaggedTensor
+    They may end in filler rows, since TorchRec needs as many rows on every rank. The rest does not.
+    """
+
+    fields: tuple[str, ...]
+    sizes: tuple[int, ...]
+    ids: torch.Tensor
+    id_weights: torch.Tensor | None
+    lengths: torch.Tensor
     labels: torch.Tensor
     weights: torch.Tensor
     row_keys: torch.Tensor
 
+    @property
+    def features(self) -> KeyedJaggedTensor:
+        # With its sizes given, TorchRec reads nothing back from the device.
+        stride, sizes = len(self.lengths) // len(self.fields), list(self.sizes)
+        return KeyedJaggedTensor(
+            list(self.fields), self.ids, self.id_weights, self.lengths, stride=stride, length_per_key=sizes
+        )
 
-def scoring_rows(schema: Schema) -> int:
-    """Rows per rank in a batch that is only scored, few enough for its embeddings to stay in the CPU's cache."""
-    return int(np.clip(2**17 // len(schema.fields) // 64 * 64, 256, 4096))
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
+        """For TorchRec's train pipeline. A batch is made on its device."""
+        return self
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for tensor in vars(self).values():
+            if isinstance(tensor, torch.Tensor):
+                tensor.record_stream(stream)
 
 
-def jagged(
-    bags: Mapping[str, Bags], start: int, stop: int, capacity: int, weighted: bool, device: torch.device
-) -> KeyedJaggedTensor:
-    """Rows `start` to `stop` of every field, padded to `capacity` rows."""
-    offsets = np.stack([field.offsets[start : stop + 1] for field in bags.values()])
-    lengths = np.zeros((len(bags), capacity), np.int32)
-    np.subtract(offsets[:, 1:], offsets[:, :-1], out=lengths[:, : stop - start])
-    parts = list(zip(bags.values(), offsets[:, 0].tolist(), offsets[:, -1].tolist(), strict=True))
-    sizes = [last - first for _, first, last in parts]
-    ids = np.concatenate([field.ids[first:last] for field, first, last in parts], dtype=np.int64)
-    weights, end = np.ones(len(ids) * weighted, np.float32), 0
-    for field, first, last in parts if weighted else ():
-        end += last - first
-        if field.weights is not None:
-            weights[end - (last - first) : end] = field.weights[first:last]
-    return KeyedJaggedTensor(
-        keys=list(bags),
-        values=_tensor(ids, device),
-        weights=_tensor(weights, device) if weighted else None,
-        lengths=_tensor(lengths.ravel(), device),
-        stride=capacity,
-        length_per_key=sizes,
-    )
+@dataclass
+class _Run:
+    """Neighbouring fields that are stored alike. The tensors have a row for each, to broadcast over [rows] or more."""
+
+    names: list[str]
+    kind: pa.DataType
+    table_rows: torch.Tensor
+    unseen: torch.Tensor
+    is_shrunk: bool
+    first_threshold: torch.Tensor | None
+    salts: torch.Tensor
+    capacity: int = 0
 
 
 class Loader:
@@ -62,51 +77,166 @@ class Loader:
 
     A value seen n times in training is shown as unseen with probability r / (r + n), where r is `rare_id_dropout`.
     That keeps rare ids from being memorised, and trains the row that new ids will use.
+    Unless `weighted`, every row must have all its ids. With `steady`, batches keep their shapes as far as they can.
     """
 
     def __init__(
-        self, lanes: Lanes, schema: Schema, device: torch.device, negative_weight: float = 1, rare_id_dropout: float = 0
+        self,
+        lanes: Lanes,
+        schema: Schema,
+        weighted: bool,
+        negative_weight: float = 1,
+        rare_id_dropout: float = 0,
+        steady: bool = False,
     ) -> None:
-        self._lanes, self._schema, self._device, self._negative_weight = lanes, schema, device, negative_weight
-        self._drop_below, rows = {}, {table.name: table.num_embeddings for table in schema.tables}
-        for table, vocabulary in schema.vocabularies.items() if rare_id_dropout else ():
-            chances = rare_id_dropout / (rare_id_dropout + vocabulary.entries["count"].to_numpy())
-            self._drop_below[table] = np.r_[np.zeros(rows[table] - len(chances)), chances * (2**32 - 1)].astype(
-                np.uint32
+        self._lanes, self._fields, self._weighted = lanes, tuple(schema.fields), weighted
+        self._negative_weight, self._spare = negative_weight, _SPARE if steady else 0
+        # An id is hidden if a row's draw lies below its threshold. The first one is for tables that hide none.
+        thresholds, firsts = [np.full(1, _NEVER)], {}
+        for table in (table for table in schema.tables if table.ids == "vocabulary" and rare_id_dropout):
+            chances = rare_id_dropout / (rare_id_dropout + schema.vocabularies[table.name].entries["count"].to_numpy())
+            firsts[table.name] = sum(map(len, thresholds))
+            thresholds.append(
+                _NEVER
+                + np.r_[
+                    np.zeros(table.unseen_id + 1),
+                    chances * (2**32 - 1),
+                    np.zeros(table.num_embeddings - table.unseen_id - 1 - len(chances)),
+                ]
+            )
+        self._thresholds = torch.from_numpy(np.concatenate(thresholds).astype(np.int32)).to(lanes.device)
+
+        def alike(name: str) -> tuple[object, ...]:
+            kind = lanes.channels.types[FIELD + name]
+            return kind, schema.table_of[name].name in firsts, pa.types.is_large_list(kind) and name
+
+        def column(values: list[int], dtype: torch.dtype = torch.int32) -> torch.Tensor:
+            return torch.tensor(values, device=lanes.device).to(dtype)[:, None, None]
+
+        self._runs = []
+        for (kind, hides, _), group in itertools.groupby(schema.fields, alike):
+            names = list(group)
+            tables = [schema.table_of[name] for name in names]
+            self._runs.append(
+                _Run(
+                    names,
+                    kind,
+                    column([table.num_embeddings for table in tables]),
+                    column([table.unseen_id for table in tables]),
+                    any(table.shrunk for table in tables),
+                    column([firsts[table.name] for table in tables], torch.int64) if hides else None,
+                    # An odd multiplier per field turns one draw per row into a different one for each field.
+                    column([zlib.crc32(name.encode()) | 1 for name in names]),
+                )
             )
 
     def batches(
         self, batch_size: int, seed: tuple[int, ...] = FIXED_ORDER, stop: int | None = None, skipped: int = 0
     ) -> Iterator[Batch]:
         """`batch_size` is global. Every rank yields the same number of batches."""
-        schema, device, weighted = self._schema, self._device, self._schema.weighted
-        columns = ["label", "weight", *(FIELD + name for name in schema.fields)]
-        salt = np.random.default_rng(seed).integers(2**62)
-        for window in self._lanes.windows(columns, batch_size, seed, stop, skipped):
-            draws = (mix(window.numbers + salt) >> 32).astype(np.uint32)
-            bags = {name: self._bags(name, window, draws) for name in schema.fields}
-            labels = window.rows["label"].to_numpy().astype(np.float32)
-            weights = window.rows["weight"].to_numpy() * np.where(labels > 0, 1, self._negative_weight)
-            rows = [_tensor(array, device) for array in (labels, weights.astype(np.float32), window.numbers)]
-            for start, end, capacity in zip(window.bounds[:-1], window.bounds[1:], window.capacities, strict=True):
-                features = jagged(bags, start, end, int(capacity), weighted, device)
-                yield Batch(features, *(tensor[start:end] for tensor in rows))
+        wanted, salt = (
+            ["label", "weight", *(FIELD + name for name in self._fields)],
+            int(np.random.default_rng(seed).integers(2**62)),
+        )
+        for window in self._lanes.windows(wanted, batch_size, seed, stop, skipped):
+            keys = window.block.numbers[window.index]
+            labels, weights = self._values(window, ["label", "weight"])
+            labels, weights = labels.float(), weights.view(torch.float32)
+            weights = weights * (self._negative_weight + (1 - self._negative_weight) * labels)
+            draws = (mix_keys(keys + salt) >> 16).int()
+            parts = [self._bags(run, window, draws) for run in self._runs]
+            sizes = tuple(
+                ids.shape[1] // len(run.names)
+                for run, (ids, _, _) in zip(self._runs, parts, strict=True)
+                for _ in run.names
+            )
+            ids, id_weights, lengths = (_joined(of_runs) for of_runs in zip(*parts, strict=True))
+            for step, rows in enumerate(window.rows):
+                own_weights = None if id_weights is None else id_weights[step]
+                yield Batch(
+                    self._fields,
+                    sizes,
+                    ids[step],
+                    own_weights,
+                    lengths[step],
+                    labels[step, :rows],
+                    weights[step, :rows],
+                    keys[step, :rows],
+                )
 
-    def _bags(self, name: str, window: Window, draws: Array) -> Bags:
-        table = self._schema.table_of[name]
-        bags = Bags.of(window.rows[FIELD + name], table.num_embeddings)
-        if table.ids != "vocabulary":
-            return bags
-        ids = np.where(bags.ids < table.num_embeddings, bags.ids, table.unseen_id)  # The table may have been shrunk.
-        if table.name in self._drop_below:
-            if bags.weights is not None:
-                draws = (mix(draws[bags.row_of_id].astype(np.int64) << 31 | ids) >> 32).astype(np.uint32)
-            # An odd multiplier per field turns one draw per row into a different one for each field.
-            ids[draws * np.uint32(zlib.crc32(name.encode()) | 1) < self._drop_below[table.name][ids]] = table.unseen_id
-        return dataclasses.replace(bags, ids=ids)
+    @staticmethod
+    def _values(window: Window, names: list[str]) -> torch.Tensor:
+        """[channels, steps, capacity]"""
+        channels = [channel for name in names for channel in window.channels.of[name]]
+        is_range = channels == list(range(channels[0], channels[-1] + 1))
+        values = window.block.values[slice(channels[0], channels[-1] + 1) if is_range else channels]
+        return columns(values, window.index.flatten()).view(len(channels), *window.index.shape)
+
+    def _bags(
+        self, run: _Run, window: Window, draws: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
+        """The ids, their weights and the lengths of a run's fields, each [steps, any]."""
+        values, weights = self._values(window, [FIELD + name for name in run.names]), None
+        if pa.types.is_large_list(run.kind):
+            return self._ragged(run, window, values[0], draws)
+        if run.kind == pa.float32():
+            positions = values.view(torch.float32)
+            lower = positions.int().minimum(run.table_rows - 2)
+            slots, weights = [lower, lower + 1], [1 - (positions - lower), positions - lower]
+        else:
+            slots = list(values.unflatten(0, (len(run.names), -1)).unbind(1))
+            if self._weighted:
+                slots, weights = [ids.clamp(min=0) for ids in slots], [(ids >= 0).float() for ids in slots]
+            slots[-1] = self._known(run, slots[-1], draws * run.salts if run.first_threshold is not None else draws)
+        steps, capacity = window.index.shape
+        lengths = values.new_full((1, len(run.names) * capacity), len(slots)).expand(steps, -1)
+        return _by_step(slots, torch.int64), _by_step(weights, torch.float32) if weights else None, lengths
+
+    def _ragged(
+        self, run: _Run, window: Window, lengths: torch.Tensor, draws: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Every step gets as many ids. The spare ones have weight 0, and are spread over the rows."""
+        block, (steps, rows) = window.block, lengths.shape
+        before = block.values[window.channels.first_length : window.channels.of[FIELD + run.names[0]][0]].sum(0)
+        sizes = block.values[window.channels.first_length :].sum(0)
+        starts, totals = (sizes.cumsum(0) - sizes + before)[window.index], lengths.sum(1, keepdim=True)
+        needed = int(totals.max())
+        run.capacity = (
+            run.capacity if needed <= run.capacity and self._spare else max(needed, int(needed * self._spare))
+        )
+        spare = run.capacity - totals
+        padded = lengths + spare // rows + (torch.arange(rows, device=lengths.device) < spare % rows)
+        owners = torch.repeat_interleave(padded.flatten(), output_size=steps * run.capacity)
+        ends = padded.flatten().cumsum(0)
+        places = torch.arange(len(owners), device=owners.device) - (ends - padded.flatten())[owners]
+        is_real = places < lengths.flatten()[owners]
+        items = block.items if block.items.numel() else block.items.new_zeros(2, 1)
+        ids, weights = columns(items, (starts.flatten()[owners] + places) * is_real) * is_real
+        own_draws = (
+            draws
+            if run.first_threshold is None
+            else (mix_keys((draws.flatten()[owners].long() << 32) + ids) >> 16).int() * run.salts
+        )
+        ids = self._known(run, ids[None, None], own_draws)
+        return ids.long().view(steps, run.capacity), weights.view(torch.float32).view(steps, run.capacity), padded.int()
+
+    def _known(self, run: _Run, ids: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+        """With the row for unseen values in place of those that a shrunk table lost, and of those that are hidden."""
+        if run.is_shrunk:
+            ids = ids.where(ids < run.table_rows, run.unseen)
+        if run.first_threshold is None:
+            return ids
+        return ids.where(draws >= self._thresholds.take(ids + run.first_threshold), run.unseen)
 
 
-def _tensor(array: Array, device: torch.device) -> torch.Tensor:
-    """A copy from pinned memory does not wait for the GPU, so the next batch is made while this one trains."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+def _joined(parts: Sequence[Any]) -> Any:
+    return parts[0] if len(parts) == 1 or parts[0] is None else torch.cat(list(parts), 1)
+
+
+def _by_step(slots: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    """Each of a row's slots is [fields, steps, rows]. The result has them as TorchRec wants, [steps, all the rest]."""
+    fields, steps, rows = slots[0].shape
+    result = slots[0].new_empty((steps, fields, rows, len(slots)), dtype=dtype)
+    for number, slot in enumerate(slots):
+        result[..., number] = slot.transpose(0, 1)
+    return result.view(steps, -1)

@@ -1,54 +1,61 @@
-"""Stream encoded rows in a shuffled order that is the same for any number of ranks.
+"""Stream a split's encoded rows to the device, in windows of many steps.
 
-The stored rows are cut into 64 equal lanes, and position p of an epoch comes from lane p % 64. So every batch draws
-evenly on the whole input, however it was sorted. A rank owns neighbouring lanes and reads only those.
+Threads decode whole row groups into pinned memory. The device shuffles them, and keeps them if they all fit.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+import heapq
+import itertools
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
-from fieldcut import FieldcutError
 from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.data.sources.values import Array
-from fieldcut.pipeline.data.stream.pieces import EncodedSplit
+from fieldcut.pipeline.data.stream.blocks import Block, Channels, runs
+from fieldcut.pipeline.data.stream.order import FIXED_ORDER, Order, Visit
+from fieldcut.pipeline.data.stream.pieces import EncodedSplit, reading_encoded
+from fieldcut.pipeline.runtime.world import World
 
-_LANES, _SCORED_WINDOW = 64, 2**15
-FIXED_ORDER = (0,)
+# The numbers in a window, and the row groups that are read ahead for each thread. A CPU's should stay in its cache.
+_WINDOW_CELLS, _AHEAD = {"cpu": 2**21, "cuda": 2**25}, {"cpu": 2, "cuda": 8}
 
 
 @dataclass(frozen=True)
 class Window:
-    """This rank's rows for a run of steps, in step order. `numbers` are the rows' places in storage.
+    """This rank's rows for a run of steps. Step i has rows[i] of them, whose places in `block` begin index[i].
 
-    Step i has the rows from bounds[i] to bounds[i + 1]. The rank with the most rows has capacities[i].
+    `index` is [steps, capacity], where the capacity is the most rows that any rank has. The rest are fillers.
     """
 
-    rows: pa.Table
-    numbers: Array
-    bounds: Array
-    capacities: Array
+    block: Block
+    channels: Channels
+    index: torch.Tensor
+    rows: list[int]
 
 
 class Lanes:
-    def __init__(self, folder: Location, split: EncodedSplit, rank: int, ranks: int) -> None:
-        self._folder, self._split = folder, split
-        self._lanes = np.arange(max(_LANES, ranks))
-        self._first_lanes = np.arange(ranks) * len(self._lanes) // ranks
-        self._rank, self._own = rank, np.split(self._lanes, self._first_lanes[1:])[rank].tolist()
-        self._lane_edges = np.r_[0, np.cumsum(self._taken(split.rows))]
-        file_rows = np.array([rows for _, rows in split.files])
-        file_blocks = -(-file_rows // split.block_rows)
-        self._block_file = np.repeat(np.arange(len(file_rows)), file_blocks)
-        self._block_group = np.arange(file_blocks.sum()) - (np.cumsum(file_blocks) - file_blocks)[self._block_file]
-        file_starts = np.cumsum(file_rows) - file_rows
-        self._block_edges = np.r_[file_starts[self._block_file] + self._block_group * split.block_rows, split.rows]
+    """If this rank's share of the `columns` takes no more than `room` bytes, it stays on the device once it is read."""
+
+    def __init__(self, folder: Location, split: EncodedSplit, columns: Sequence[str], world: World, room: int) -> None:
+        self._folder, self._split, self._world, self.device = folder, split, world, world.device
+        self.order = Order(split, world.size)
+        self._own = self.order.lanes_of(world.rank)
+        # A lane stays within a file for several row groups, and parsing its footer takes as long as reading one.
+        self._open = functools.lru_cache(2 * len(self._own))(self._open_file)
+        reader, _ = self._open(next((visit.file for _, visit in self.order.route(self._own[0], FIXED_ORDER, 0, 1)), 0))
+        self.channels = Channels({name: reader.schema_arrow.field(name).type for name in columns})
+        group = reader.metadata.row_group(0)
+        self._cells = max(group.total_byte_size // (4 * group.num_rows), self.channels.count) + 2
+        fits = 4 * self._cells * split.rows // world.size <= room
+        self._resident: dict[tuple[int, int], Block] | None = {} if fits else None
 
     def windows(
         self,
@@ -58,89 +65,105 @@ class Lanes:
         stop: int | None = None,
         skipped: int = 0,
     ) -> Iterator[Window]:
-        """The first `stop` positions of the order that `seed` gives, without the first `skipped` steps.
-
-        The next window is read in the background.
-        """
-        stop = min(stop or self._split.rows, self._split.rows)
-        # An order that is only scored needs no wide shuffle, so it is read in smaller windows.
-        rows = len(self._lanes) * self._split.block_rows if seed != FIXED_ORDER else _SCORED_WINDOW
-        size = max(1, rows // batch_size) * batch_size
-        routes = {lane: self._route(lane, seed) for lane in self._own}
-        # A parsed footer takes megabytes, so few stay open.
-        open_file = functools.lru_cache(2)(self._open)
-
-        # A block that one window ends in is the one that the next begins with.
-        @functools.lru_cache(2 * len(self._own) + 2)
-        def read(block: int) -> pa.Table:
-            file, group = int(self._block_file[block]), int(self._block_group[block])
-            with self._reading(file):
-                return open_file(file).read_row_group(group, columns, use_threads=False)
-
-        def window(start: int) -> Window:
-            edges = np.r_[np.arange(start, min(start + size, stop), batch_size), min(start + size, stop)]
-            taken = self._taken(edges[:, None])
-            tables, numbers, steps = [], [], []
-            for lane, route in routes.items():
-                for block, first, count in self._stretch(route, taken[0, lane], taken[-1, lane]):
-                    tables.append(read(block).slice(first - self._block_edges[block], count))
-                    numbers.append(np.arange(first, first + count))
-                step_of_row = np.repeat(np.arange(len(edges) - 1, dtype=np.int32), np.diff(taken[:, lane]))
-                steps.append(np.random.default_rng([*seed, lane, start]).permutation(step_of_row))
-            order = np.argsort(np.concatenate(steps), kind="stable")
-            per_rank = np.add.reduceat(np.diff(taken, axis=0), self._first_lanes, axis=1)
-            passed = max(0, skipped - start // batch_size)
-            return Window(
-                pa.concat_tables(tables or [read(0)]).take(order),
-                np.concatenate(numbers or [order])[order],
-                np.r_[0, np.cumsum(per_rank[:, self._rank])][passed:],
-                per_rank.max(axis=1)[passed:],
-            )
-
-        with ThreadPoolExecutor(1) as reader:
-            first = skipped * batch_size // size * size
-            coming = reader.submit(window, first)
-            for start in range(first + size, stop, size):
-                ready, coming = coming.result(), reader.submit(window, start)
-                yield ready
-            yield coming.result()
-
-    def _taken(self, positions: Array | int) -> Array:
-        """How many rows each lane has given once an epoch has reached a position."""
-        return -((self._lanes - positions) // len(self._lanes))
-
-    def _route(self, lane: int, seed: Sequence[int]) -> tuple[Array, Array, Array]:
-        """The lane's blocks in the order that it visits them, each with its first row and its rows in the lane."""
-        start, stop = self._lane_edges[lane : lane + 2]
-        blocks = np.arange(
-            np.searchsorted(self._block_edges, start, "right") - 1, np.searchsorted(self._block_edges, stop)
+        """The first `stop` positions of the order that `seed` gives, without the first `skipped` steps."""
+        channels = (
+            self.channels if self._resident is not None else Channels({n: self.channels.types[n] for n in columns})
         )
-        random = np.random.default_rng([*seed, lane])
-        # A file's blocks stay together, which lets the system read ahead.
-        files, file_of_block = np.unique(self._block_file[blocks], return_inverse=True)
-        blocks = blocks[np.argsort(random.permutation(len(files))[file_of_block] + random.random(len(blocks)))]
-        firsts = np.maximum(self._block_edges[blocks], start)
-        return blocks, firsts, np.minimum(self._block_edges[blocks + 1], stop) - firsts
+        start, stop = skipped * batch_size, min(stop or self._split.rows, self._split.rows)
+        cells = self._cells - self.channels.count + channels.count
+        size = max(1, _WINDOW_CELLS[self.device.type] * self._world.size // cells // batch_size) * batch_size
+        # A short last step has a window of its own, since it has another capacity.
+        edges = np.unique([*range(start, stop, size), max(start, stop - stop % batch_size), stop])
+        reached = self.order.taken(edges[:, None])
+        visits = heapq.merge(*(self._timed_route(lane, seed, reached[:, lane]) for lane in self._own.tolist()))
+        held: dict[int, tuple[int, Block]] = {}
+        # A new thread starts on the first GPU, and pinning memory there would give every rank a context on it.
+        on_device = (
+            functools.partial(torch.cuda.set_device, self.device.index or 0) if self.device.type == "cuda" else None
+        )
+        with ThreadPoolExecutor(torch.get_num_threads(), initializer=on_device) as pool:
+            blocks = self._blocks((visit for *_, visit in visits), channels, seed, pool)
+            passed = {
+                lane: next(self.order.route(lane, seed, *reached[[0, -1], lane]), (0, None))[0]
+                for lane in self._own.tolist()
+            }
+            for (first, last), (before, after) in zip(
+                itertools.pairwise(edges), itertools.pairwise(reached.tolist()), strict=True
+            ):
+                parts = []
+                for lane in self._own.tolist():
+                    place = before[lane]
+                    while place < after[lane]:
+                        if place >= passed[lane]:
+                            held[lane] = passed[lane], (block := next(blocks))
+                            passed[lane] += len(block)
+                        begins, block = held[lane]
+                        parts.append(block.part(place - begins, min(after[lane], passed[lane]) - begins))
+                        place += len(parts[-1])
+                yield self._window(parts, channels, np.r_[first:last:batch_size, last])
 
-    @staticmethod
-    def _stretch(route: tuple[Array, Array, Array], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """The part of a route from its row `start` to its row `stop`."""
-        blocks, firsts, counts = route
-        ends = np.cumsum(counts)
-        skipped = (start - (ends - counts)).clip(0)
-        used = counts - skipped - (ends - stop).clip(0)
-        return zip(*(column[used > 0].tolist() for column in (blocks, firsts + skipped, used)), strict=True)
+    def _timed_route(self, lane: int, seed: Sequence[int], reached: Array) -> Iterator[tuple[int, int, int, Visit]]:
+        """Each visit after the window that first needs it and its lane, so that all lanes merge in order of need."""
+        for before, visit in self.order.route(lane, seed, reached[0], reached[-1]):
+            yield int(np.searchsorted(reached, max(before, reached[0]), "right")), lane, before, visit
 
-    def _open(self, file: int) -> pq.ParquetFile:
-        stream = (self._folder / self._split.files[file][0]).open()
-        return pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
+    def _blocks(
+        self, visits: Iterable[Visit], channels: Channels, seed: Sequence[int], pool: ThreadPoolExecutor
+    ) -> Iterator[Block]:
+        """Each visit's rows, shuffled, on the device."""
+        pinned, resident = self.device.type == "cuda", {} if self._resident is None else self._resident
+        coming: deque[tuple[Visit, Future[Block] | None, Future[torch.Tensor] | None]] = deque()
+        reading: dict[tuple[int, int], Future[Block]] = {}
 
-    @contextmanager
-    def _reading(self, file: int) -> Iterator[None]:
-        location = self._folder / self._split.files[file][0]
-        try:
-            yield
-        except (OSError, pa.ArrowInvalid) as error:
-            raise FieldcutError(
-                f"Cannot read the encoded file {location}: {error} Run `fieldcut cache clear`, or prepare it again."
-            ) from None
+        def shuffle(visit: Visit) -> torch.Tensor:
+            order = torch.from_numpy(np.random.default_rng([*seed, visit.number]).permutation(visit.rows))
+            return order.pin_memory() if pinned else order
+
+        visits, ahead = iter(visits), _AHEAD[self.device.type] * torch.get_num_threads()
+        while True:
+            for visit in itertools.islice(visits, ahead - len(coming)):
+                key = visit.file, visit.group
+                if key not in resident and key not in reading:
+                    reading[key] = pool.submit(self._decode, visit, channels, pinned)
+                coming.append((visit, reading.get(key), None if seed == FIXED_ORDER else pool.submit(shuffle, visit)))
+            if not coming:
+                return
+            visit, read, order = coming.popleft()
+            key = visit.file, visit.group
+            block = resident[key] if read is None or key in resident else read.result().to(self.device)
+            reading.pop(key, None)
+            if self._resident is not None:
+                resident[key] = block
+            block = block.part(visit.first, visit.first + visit.rows)
+            yield block.shuffled(order.result()) if order else block
+
+    def _window(self, parts: list[Block], channels: Channels, edges: Array) -> Window:
+        taken = self.order.taken(edges[:, None])
+        sizes, own = np.diff(taken, axis=0), taken[:, self._own] - taken[0, self._own]
+        of_ranks = np.add.reduceat(sizes, self.order.first_lanes, axis=1)
+        rows, capacity = of_ranks[:, self._world.rank], int(of_ranks.max())
+        if not parts:
+            nothing = torch.zeros(channels.count, 1, dtype=torch.int32)
+            block = Block(nothing, nothing[0].long(), torch.zeros(2, 0, dtype=torch.int32), np.zeros(2, int)).to(
+                self.device
+            )
+            return Window(block, channels, block.numbers.expand(len(rows), capacity), rows.tolist())
+        places = runs((np.cumsum(own[-1]) - own[-1] + own[:-1]).ravel(), sizes[:, self._own].ravel(), self.device)
+        if rows.min() < capacity:
+            places = places[
+                runs(np.cumsum(rows) - rows, np.full(len(rows), capacity), self.device).clamp(max=len(places) - 1)
+            ]
+        return Window(Block.joined(parts), channels, places.view(len(rows), capacity), rows.tolist())
+
+    def _open_file(self, file: int) -> tuple[pq.ParquetFile, threading.Lock]:
+        with self._reading(file) as location:
+            return pq.ParquetFile(location.open(), pre_buffer=False, page_checksum_verification=True), threading.Lock()
+
+    def _decode(self, visit: Visit, channels: Channels, pinned: bool) -> Block:
+        reader, lock = self._open(visit.file)
+        with self._reading(visit.file), lock:
+            rows = reader.read_row_group(visit.group, list(channels.types), use_threads=False)
+        return Block.decode(rows, channels, visit.number - visit.first, pinned)
+
+    def _reading(self, file: int) -> AbstractContextManager[Location]:
+        return reading_encoded(self._folder / self._split.files[file][0])

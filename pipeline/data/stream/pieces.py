@@ -1,8 +1,8 @@
-"""Encode units of raw rows into cached Parquet pieces, shuffled and cut into small row groups."""
+"""Encode units of raw rows into cached Parquet pieces, shuffled and cut into large row groups."""
 
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,16 +12,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fieldcut import Problems
+from fieldcut import FieldcutError, Problems
 from fieldcut.configs.data_settings import SPLITS, DataSettings
 from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.storage import Location, load_document, save_document
-from fieldcut.pipeline.data.fields.encode import encode_field, field_hashes
+from fieldcut.pipeline.data.fields.encode import encode_field, field_hashes, has_gaps
 from fieldcut.pipeline.data.fields.labels import read_labels, read_weights
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.sources.hashing import hash_values, mix
 from fieldcut.pipeline.data.sources.values import Array, as_text, blaming
 from fieldcut.pipeline.data.splits.split import Task, group_keys
+from fieldcut.pipeline.runtime.threads import threaded
 from fieldcut.pipeline.runtime.world import World
 
 FIELD, SEGMENT, ROW_HASH = "field/", "segment/", "hash"
@@ -37,12 +38,28 @@ class EncodedSplit:
     positives: int = 0
     weight: float = 0.0
     positive_weight: float = 0.0
+    # The fields that lack an id in some row. Format version 1 does not say.
+    gaps: list[str] | None = None
 
     def read(self, folder: Location, columns: Sequence[str]) -> Iterator[pa.Table]:
         """File by file."""
         for path, _ in self.files:
-            with (folder / path).open() as stream:
-                yield pq.ParquetFile(stream).read(columns)
+            with reading_encoded(folder / path) as location, location.open() as stream:
+                yield pq.ParquetFile(stream, page_checksum_verification=True).read(columns)
+
+
+@contextmanager
+def reading_encoded(location: Location) -> Iterator[Location]:
+    try:
+        yield location
+    except (OSError, pa.ArrowInvalid) as error:
+        cure = "Run `fieldcut cache clear`, or prepare it again."
+        raise FieldcutError(f"Cannot read the encoded file {location}: {error} {cure}") from None
+
+
+def block_rows_for(ids: float) -> int:
+    """The rows of a row group. A reader holds 64 of them, so rows with many ids get smaller ones."""
+    return 2 ** int(np.clip(np.log2(2**19.5 / max(ids, 1)), 10, 14))
 
 
 def raw_columns(schema: Schema, settings: DataSettings) -> list[str]:
@@ -52,22 +69,26 @@ def raw_columns(schema: Schema, settings: DataSettings) -> list[str]:
 
 def encode_splits(
     tasks: Sequence[Task], schema: Schema, lookups: float, problems: Problems, cache: Cache, world: World
-) -> tuple[dict[str, EncodedSplit], list[int]]:
-    """The splits, and for each task a checksum of its rows in their places in the file.
+) -> tuple[dict[str, EncodedSplit], list[list[int]]]:
+    """The splits, and for each task and each of its files a checksum of the rows in their places there.
 
     `lookups` is the number of ids in a row, which sets how many rows a reader can afford to hold. The `problems`
     found so far are reported along with those of all other rows.
     """
-    block_rows, settings = 2048 if lookups <= 64 else 512, tasks[0].source.settings
+    block_rows, settings = block_rows_for(lookups), tasks[0].source.settings
     of_tasks = world.map(lambda task: _pieces(task, schema, settings, block_rows, cache, problems), tasks, "Encoding")
     Problems(ChainMap(*world.gather(problems))).report()
     splits = {}
     for split in SPLITS:
         pieces = [of_task[split] for of_task in of_tasks if split in of_task]
         files = [file for piece in pieces for file in piece["files"]]
-        totals = (sum(piece[key] for piece in pieces) for key in ("rows", "positives", "weight", "positive_weight"))
-        splits[split] = EncodedSplit(files, block_rows, *totals)
-    return splits, [sum(piece["checksum"] for piece in of_task.values()) for of_task in of_tasks]
+        totals = {
+            key: sum(piece[key] for piece in pieces) for key in ("rows", "positives", "weight", "positive_weight")
+        }
+        splits[split] = EncodedSplit(
+            files, block_rows, gaps=sorted({name for piece in pieces for name in piece["gaps"]}), **totals
+        )
+    return splits, [np.sum([piece["checksums"] for piece in of_task.values()], axis=0).tolist() for of_task in of_tasks]
 
 
 def write_shuffled(rows: pa.Table, path: Path, block_rows: int) -> None:
@@ -82,7 +103,13 @@ def _pieces(
     """The task's piece of each split. Only those not yet cached are encoded. After a problem, none is kept."""
     unit, clock = task.unit, task.rule.clock
     key = (
-        (unit.part.file.identity, unit.part.constants, unit.row_groups, task.source.side_identities, settings.text),
+        (
+            [file.identity for file in unit.files],
+            unit.part.constants,
+            unit.row_groups,
+            task.source.side_identities,
+            settings.text,
+        ),
         (settings.label, settings.positive, settings.threshold, settings.weight, settings.group, settings.segments),
         (schema.fingerprint, block_rows, clock and (clock.column, clock.form), settings.group and unit.start),
     )
@@ -108,22 +135,38 @@ def _encode(
     task: Task, schema: Schema, settings: DataSettings, block_rows: int, folders: dict[str, Path], problems: Problems
 ) -> None:
     files: dict[str, list[int]] = {split: [] for split in folders}
-    totals = {split: Counter(rows=0, positives=0, weight=0, positive_weight=0, checksum=0) for split in folders}
-    part_start = task.unit.start - sum(task.unit.part.row_groups[: task.unit.row_groups.start])
+    totals = {split: Counter(rows=0, positives=0, weight=0, positive_weight=0) for split in folders}
+    gaps: dict[str, set[str]] = {split: set() for split in folders}
+    starts = task.unit.part_starts
+    checksums = {split: np.zeros(len(starts), np.int64) for split in folders}
     for split, numbers, rows in task.read(raw_columns(schema, settings), list(folders)):
         encoded = _encode_rows(rows, numbers, task, schema, settings, problems)
         if problems:
             continue  # The other rows may hold other problems.
         labels, weights = encoded["label"].to_numpy(), encoded["weight"].to_numpy().astype(np.float64)
         sums: dict[str, Any] = {"weight": float(weights.sum()), "positive_weight": float(weights @ labels)}
-        sums["checksum"] = int(np.sum(mix(encoded[ROW_HASH].to_numpy() ^ mix(numbers - part_start)) >> 24))
+        parts = np.searchsorted(starts, numbers, "right") - 1
+        np.add.at(
+            checksums[split],
+            parts,
+            (mix(encoded[ROW_HASH].to_numpy() ^ mix(numbers - starts[parts])) >> 28).astype(np.int64),
+        )
         totals[split].update(sums, rows=len(rows), positives=int(labels.sum()))
         write_shuffled(encoded, folders[split] / f"{len(files[split])}.parquet", block_rows)
         files[split].append(len(rows))
+        gaps[split].update(name for name in schema.fields if has_gaps(encoded[FIELD + name]))
     if problems:
         raise _Unsound
     for split, folder in folders.items():
-        save_document(Location.of(folder / "piece.json"), {"files": files[split], **totals[split]})
+        save_document(
+            Location.of(folder / "piece.json"),
+            {
+                "files": files[split],
+                "gaps": sorted(gaps[split]),
+                "checksums": checksums[split].tolist(),
+                **totals[split],
+            },
+        )
 
 
 def _encode_rows(
@@ -134,15 +177,12 @@ def _encode_rows(
         "weight": partial(read_weights, rows, settings),
         **{FIELD + name: partial(encode_field, name, schema, rows) for name in schema.fields},
     }
-    columns = {}
-    for name, encode in encoders.items():
-        with problems.collecting():
-            columns[name] = encode()
+    columns = problems.of_sound(lambda name: encoders[name](), encoders, threaded)
     if problems:
         return rows
     hashes = mix(columns["label"]) + mix(columns["weight"].view(np.int32))
-    for name in schema.fields:
-        hashes = mix(hashes + field_hashes(name, schema, rows, columns[FIELD + name]))
+    for own in threaded(lambda name: field_hashes(name, schema, rows, columns[FIELD + name]), schema.fields):
+        hashes = mix(hashes + own)
     clock = task.rule.clock
     for name in filter(None, [*settings.segments, settings.group, clock.column if clock else None]):
         with blaming(name, "Name a column of single values."):

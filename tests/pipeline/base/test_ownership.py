@@ -167,3 +167,34 @@ def test_only_the_owner_module_deletes():
         if re.search(r"\.delete\b|rmtree|unlink", path.read_text())
     }
     assert deleting == {"ownership.py", "storage.py", "locks.py", "cache.py"}
+
+
+@pytest.mark.parametrize(
+    ("command", "name"), [("predict one day", "out.parquet"), ("predict", "out"), ("export", "out")]
+)
+def test_a_backup_under_the_same_name_is_the_users(jobs, tmp_path, command, name):
+    jobs[command](tmp_path / "live" / name)
+    shutil.copytree(tmp_path / "live", tmp_path / "backup")
+    with pytest.raises(FieldcutError, match="is in the way"):
+        jobs[command](tmp_path / "backup" / name)
+
+
+def test_scores_go_through_a_link(jobs, tmp_path):
+    (tmp_path / "latest.parquet").symlink_to("real.parquet")
+    jobs["predict one day"](tmp_path / "latest.parquet")
+    assert (tmp_path / "latest.parquet").is_symlink() and len(scores_in(tmp_path / "real.parquet")) == 300
+
+
+def test_a_partition_that_was_emptied_loses_its_scores(jobs, made, tmp_path):
+    days = shutil.copytree(made / "days", tmp_path / "days")
+    jobs["predict"](tmp_path / "out", days)
+    write(days / "day=2/rows.parquet", pq.read_table(days / "day=1/rows.parquet", partitioning=None)[:0])
+    jobs["predict"](tmp_path / "out", days)
+    assert len(scores_in(tmp_path / "out")) == 300
+
+
+def test_earlier_scores_among_the_input_are_not_scored(jobs, made, tmp_path):
+    rows = shutil.copytree(made / "days/day=1", tmp_path / "rows")
+    jobs["predict"](rows / "first.parquet", rows)
+    with pytest.raises(FieldcutError, match=r"first\.parquet is an earlier output"):
+        jobs["predict"](rows / "second.parquet", rows)

@@ -45,7 +45,10 @@ def test_every_selector_orders_every_field_of_a_model(model, prepared, tmp_path,
     dataset = prepared(write(tmp_path / "rows.parquet", demo_rows(600).select(["label", "ad", "price", "device"])))
     job = compose_job("select", [f"model={model}", "budget.fields=1"])
     schema, costs, budget = plan_budget(dataset, job.budget, job.model)
-    learner, valid = ClickLearner(dataset, schema, job, 0, world), Holdout(dataset, "valid", world)
+    learner, valid = (
+        ClickLearner(dataset, dataset.lanes("train", world, 0), schema, job, 0, world),
+        Holdout(dataset, "valid", world, 0),
+    )
     for name, selector in SELECTORS.items():
         learner.step, chosen = 0, selector(costs, budget, 3, 0, world.device, **options_of(name))
         search, *_ = run_search(learner, valid, chosen, Checkpoints(Location.of(tmp_path / "none"), 600, world))

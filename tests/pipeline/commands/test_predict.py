@@ -118,7 +118,7 @@ def test_a_corrupt_part_leaves_no_output_and_the_finished_parts_are_kept(run, mo
     assert not (tmp_path / "scores").exists()
     damaged.write_bytes(sound)
     run("predict", **keys)
-    assert "Kept 2 finished parts of 4" in capsys.readouterr().out and len(scores_in(tmp_path / "scores")) == 12_000
+    assert "Kept 1 finished parts of 3" in capsys.readouterr().out and len(scores_in(tmp_path / "scores")) == 12_000
 
 
 @pytest.mark.parametrize("sharded", ["true", "false"])
@@ -214,3 +214,11 @@ def test_any_name_of_a_column_or_a_table_works(run, tmp_path):
             keep="${oc.env:HOME},${",
         )
         assert pq.read_schema(tmp_path / "s.parquet").names == ["${oc.env:HOME}", "${", "score"]
+
+
+def test_a_kept_column_is_wide_enough_for_every_part(run, model, clicks, tmp_path):
+    rows = pq.read_table(clicks)[:1]
+    for name, value, kind in (("a", 1, pa.int32()), ("b", 2**40, pa.int64())):
+        write(tmp_path / f"in/{name}.parquet", rows.append_column("n", pa.array([value], kind)))
+    run("predict", model_dir=model, input=tmp_path / "in", output=tmp_path / "s.parquet", keep="n")
+    assert pq.read_table(tmp_path / "s.parquet")["n"].to_pylist() == [1, 2**40]

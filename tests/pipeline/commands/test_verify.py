@@ -80,7 +80,13 @@ def test_scores_in_another_order_are_never_safe(run, tmp_path, side, moved):
 def test_ids_that_the_files_share_must_agree(run, tmp_path):
     files = score_files(
         tmp_path,
-        lambda scores, seed: {"label": SCORED.labels, "score": scores, "row_id": np.roll(IDS, seed), "logit": scores},
+        lambda scores, seed: {
+            "label": SCORED.labels,
+            "score": scores,
+            "row_id": np.roll(IDS, seed),
+            "item_logit": scores,
+            "run_id": [seed] * len(IDS),
+        },
     )
     with pytest.raises(FieldcutError, match="its 'row_id' differs"):
         run("verify", **files, out=tmp_path / "run")

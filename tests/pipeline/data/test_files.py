@@ -59,7 +59,8 @@ def test_run_folders_and_the_cache_within_the_input_are_not_input(run, tmp_path)
     write(tmp_path / "rows.parquet", labelled())
     keys = [f"data.path={tmp_path}", f"cache={tmp_path}/cache", *QUICK]
     results = [run("train", *keys, out=tmp_path / "runs" / name) for name in ("a", "a", "b")]
-    assert [sum(result["data"]["rows"].values()) for result in results] == [2000] * 3
+    results.append(run("train", *keys, f"data.path={tmp_path}/runs/../**/*.parquet", out=tmp_path / "runs/c"))
+    assert [sum(result["data"]["rows"].values()) for result in results] == [2000] * 4
 
 
 def test_a_run_knows_its_input_by_the_rows(run, tmp_path):

@@ -10,7 +10,7 @@ import pyarrow.csv
 import pytest
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.data.sources.values import NULL_MARKERS
+from fieldcut.pipeline.data.sources.values import NULL_MARKERS, python_column
 from tests.helpers import QUICK, bags_of, cycle, ids_of, labelled, write
 
 RANDOM = np.random.default_rng(2)
@@ -76,6 +76,9 @@ def fitted(prepared, tmp_path):
             ["9999-12-31 23:59:59", 99991231235959, 253402300799000],
         ),
         ([datetime.timedelta(seconds=s) for s in (1.5, 4, 9)], datetime.timedelta(seconds=3), [3, "3.0"]),
+        (["true", "1", "word"], "true", ["True", True]),
+        (["01", "02"], "01", [1, "1.000000000000000000e+00", "1.0E0"]),
+        ([["a", None], ["b"]], ["b", None], ['["b", null]', "['b', None]", "['b', nan]", ["b"]]),
         (list(range(0, 900, 3)), 12, [12.0, "12", "1.2e+01", " 12"]),
     ],
 )
@@ -163,6 +166,7 @@ def test_a_map_of_id_to_weight_is_a_weighted_list(fitted, spell):
         (["i1 i2 i3", "i2"], "multi", 3),
         (["New York", "Rio de Janeiro", "iPhone 12"], "categorical", 3),
         (["cat:1|cat:2", "cat:3"], "multi", 3),
+        (["a:0.5|b:0.2", "c:0.1"], "multi", 3),
         (['{"a": 0.5}', '{"b": 1, "c": 2}'], "multi", 3),
     ],
 )
@@ -223,6 +227,7 @@ def test_a_day_past_the_twelfth_settles_the_order(fitted):
     [
         (["a", "b"], 2.0**60, "floats too large to hold every digit"),
         ([0.5, 1.5], "Oops", "'Oops' is not a number"),
+        ([MOMENT], "2024-02-30 10:00:00", "'2024-02-30 10:00:00' is not a time"),
         ([MOMENT], "01/02/2024", "'01/02/2024' is not a time"),
         ([[1], [2, 3]], "[1 2 ... 8 9]", "cut short in printing"),
     ],
@@ -246,3 +251,34 @@ def test_all_bad_columns_are_reported_at_once(prepared, tmp_path):
         )
     with pytest.raises(FieldcutError, match=r"(?s)2 problems.*'nope'.*'nor'"):
         prepared(path, "data.fields.nope.kind=ignore", "data.fields.nor.kind=ignore")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        cycle([0.1, 0.2, 0.3], kind=pa.float32()),
+        cycle([number.to_bytes(8, "big") for number in range(40)]),
+        cycle([number.to_bytes(4, "big") for number in range(40)], kind=pa.binary(4)),
+        cycle(["a", "b"], kind=pa.string_view()),
+    ],
+)
+def test_each_id_has_a_row_that_pythons_values_find_too(fitted, values):
+    schema, distinct = fitted(values, "data.fields.x.kind=categorical").schema, list(set(values.to_pylist()))
+    assert sorted(ids_of(schema, "x", distinct)) == list(range(2, 2 + len(distinct)))
+
+
+def test_a_map_of_integers_from_python_is_a_map(fitted):
+    maps = pa.array([[(1, 0.5), (2, 1.5)], [(2, 0.25)]] * 200, pa.map_(pa.int64(), pa.float64()))
+    schema = fitted(maps).schema
+    assert bags_of(schema, "x", x=python_column(maps.to_pylist())) == bags_of(schema, "x", x=maps)
+
+
+def test_milliseconds_near_1970_are_milliseconds(fitted):
+    dates = np.arange("1955-01-01", "1996-01-01", 197, dtype="datetime64[D]")
+    schema = fitted(cycle(dates.tolist())).schema
+    assert bags_of(schema, "x", x=dates.astype("datetime64[ms]").astype(int)) == bags_of(schema, "x", x=dates)
+
+
+@pytest.mark.parametrize("lists", [[[0, 0, 3], [0, 1], [2]], [["home", "home"], ["home", "p3"]]])
+def test_an_item_that_merely_comes_first_is_no_padding(fitted, lists):
+    assert fitted(cycle(lists)).schema.fields["x"].nulls is None

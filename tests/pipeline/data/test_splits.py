@@ -178,6 +178,8 @@ def test_a_few_stray_times_change_neither_the_split_nor_the_rows(prepared, tmp_p
             "20% of the rows have no time",
         ),
         ({"timestamp": cycle(["Monday noon", "Friday night"])}, "100% of the rows have no time.*format"),
+        ({"event_time": cycle(["04/Jan/2024:12:35:25 +0000"])}, "100% of the rows have no time.*format"),
+        ({"label": cycle(["yes", "no", "#DIV/0!"])}, "some rows have no label"),
         ({"label": cycle(["yes", "no", "Yes"])}, "'Yes' is almost the positive value"),
         ({"label": cycle(["yes", "no", "yes."])}, "'yes.' is almost the positive value"),
         ({"label": cycle(["yes", "no", "\\N"])}, "some rows have no label"),
@@ -190,3 +192,10 @@ def test_a_doubt_about_times_or_labels_stops_the_job(prepared, tmp_path, columns
 
 def test_a_timestamp_of_plain_numbers_gives_the_order(prepared, tmp_path):
     assert prepared(write(tmp_path / "rows.parquet", labelled(timestamp=np.arange(2000)))).split.startswith("by time")
+
+
+def test_a_day_past_the_twelfth_settles_the_order_even_in_the_test_rows(prepared, tmp_path):
+    dataset = prepared(
+        write(tmp_path / "rows.parquet", labelled(date=cycle([f"01/{day:02}/2024" for day in range(1, 14)])))
+    )
+    assert dataset.schema.fields["date"].format == "%m/%d/%Y"

@@ -7,7 +7,18 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from fieldcut.pipeline.clicks.demo import demo_rows
-from tests.helpers import EXACT, QUICK, SMALL_SEQUENCE, result_of, scores_in, shell, splits_of, weights_of, write
+from tests.helpers import (
+    EXACT,
+    QUICK,
+    SMALL_SEQUENCE,
+    model_id,
+    result_of,
+    scores_in,
+    shell,
+    splits_of,
+    weights_of,
+    write,
+)
 
 GPU = pytest.mark.gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -173,3 +184,23 @@ def test_next_item_models_run_on_gpus(log, tmp_path, model):
 def test_click_models_train_on_gpus_with_an_offloaded_table(clicks, tmp_path, model):
     shell("fieldcut", "train", f"data.path={clicks}", f"model={model}", "sharding.offload=[ad]", f"out={tmp_path}")
     assert result_of(tmp_path)["test"]["auc"] > 0.78
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[GPU, two_gpus])])
+def test_trainings_spread_over_the_ranks_are_those_of_one_rank(run, data, tmp_path, device):
+    keys = [*splits_of(data), *QUICK, *EXACT, "budget.fields=4", "selection=cheapest", "selection.epochs=0.2"]
+    printed = shell(
+        "fieldcut", "select", *keys, "workers=2", "spread=true", f"device={device}", f"out={tmp_path}/two"
+    ).stdout
+    one, two = run("select", *keys, out=tmp_path / "one"), result_of(tmp_path / "two")
+    assert printed.count("Training 3 models, each on a worker of its own") == 2
+    for side in ("full", "pruned"):
+        assert [seed["auc"] for seed in two[side]["seeds"]] == pytest.approx(
+            [seed["auc"] for seed in one[side]["seeds"]], abs=1e-3
+        )
+
+
+def test_a_lone_ranks_tables_train_as_torchrecs_sharded_ones(run, data, tmp_path):
+    for name, keys in (("whole", []), ("sharded", ["sharding.table_wise=[*]"])):
+        run("train", *splits_of(data), *QUICK, "model=deepfm", *keys, out=tmp_path / name)
+    assert model_id(tmp_path / "whole") == model_id(tmp_path / "sharded")

@@ -14,8 +14,9 @@ from fieldcut.pipeline.clicks.holdout import Holdout
 from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.search import make_probes
 from fieldcut.pipeline.data.fields.encode import Bags
-from fieldcut.pipeline.data.stream.batches import Loader, jagged
-from fieldcut.pipeline.training.loop import train_steps
+from fieldcut.pipeline.data.stream.batches import Loader
+from fieldcut.pipeline.serving.features import jagged
+from fieldcut.pipeline.training.loop import checked
 from fieldcut.selection.registry import SELECTORS
 from tests.helpers import QUICK, cycle, labelled, scores_in, splits_of, write
 
@@ -23,7 +24,9 @@ from tests.helpers import QUICK, cycle, labelled, scores_in, splits_of, write
 @pytest.fixture
 def learner_for(world):
     def learner_for(dataset, *overrides):
-        return ClickLearner(dataset, dataset.schema, compose_job("train", overrides), 0, world)
+        return ClickLearner(
+            dataset, dataset.lanes("train", world, 0), dataset.schema, compose_job("train", overrides), 0, world
+        )
 
     return learner_for
 
@@ -31,7 +34,7 @@ def learner_for(world):
 def whole_state(learner):
     network = learner.network
     tensors = [shard.weights for shard in network.tables.shards]
-    tensors += [shard.tensor for state in network.tables.optimiser_state().values() for shard in state.local_shards()]
+    tensors += learner.accumulators()
     tensors += [*network.model.state_dict().values(), *(parameter.grad for parameter in network.model.parameters())]
     return [
         tensor.clone()
@@ -46,7 +49,7 @@ def test_a_controller_step_leaves_the_model_bit_for_bit(name, prepared, clicks, 
     _, costs, budget = plan_budget(dataset, job.budget, job.model)
     learner = learner_for(dataset, "model.batch_norm=true")
     selector = SELECTORS[name](costs, budget, 12, 0, world.device)
-    probes, untouched = make_probes(learner, Holdout(dataset, "valid", world)), selector.keep_probabilities()
+    probes, untouched = make_probes(learner, Holdout(dataset, "valid", world, 0)), selector.keep_probabilities()
     assert any("running_mean" in key for key in learner.network.model.state_dict())
     for _ in learner.steps(12, selector):
         before = whole_state(learner)
@@ -79,10 +82,8 @@ def test_a_field_that_is_empty_for_a_whole_batch_pools_to_zeros(pooling, prepare
 
 
 def test_a_non_finite_loss_names_its_step():
-    weight = torch.nn.Parameter(torch.ones(()))
-    factors = [1.0] * 20 + [math.inf] * 40
     with pytest.raises(FieldcutError, match="not finite at step 21"):
-        list(train_steps(factors, lambda factor: weight * factor, [weight], [torch.optim.SGD([weight], 0.1)]))
+        list(checked(torch.tensor([1.0] * 20 + [math.inf] * 40)))
 
 
 def test_a_diverging_run_writes_no_result(run, clicks, tmp_path):
@@ -125,7 +126,7 @@ def test_test_rows_of_one_class_report_no_auc(run, tmp_path):
 @pytest.mark.parametrize("batch_size", [1, 63, 100_000])
 def test_evaluation_counts_every_row_once(prepared, tmp_path, world, batch_size):
     dataset = prepared(write(tmp_path / "rows.parquet", labelled()))
-    batches = Loader(dataset.lanes("test", world), dataset.schema, world.device).batches(batch_size)
+    batches = Loader(dataset.lanes("test", world, 0), dataset.schema, False).batches(batch_size)
     assert sorted(torch.cat([batch.row_keys for batch in batches]).tolist()) == list(range(dataset.splits["test"].rows))
 
 
