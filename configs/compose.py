@@ -24,6 +24,7 @@ from fieldcut.configs.jobs import JOBS, SEQUENCE_STUDIES, Job
 from fieldcut.configs.model_settings import MODEL_SETTINGS
 from fieldcut.configs.selection_settings import SELECTION_SETTINGS
 from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
+from fieldcut.configs.train_settings import ONE_EPOCH_TABLES, TrainSettings
 
 T = TypeVar("T")
 _FIELDS, _PRICES, _OPTIONS = "data.fields", "budget.prices", "model.options"
@@ -55,6 +56,7 @@ def compose_job(command: str, overrides: Sequence[str], inherited: Mapping[str, 
         for key, value in pairs:
             if key not in groups:
                 _set(config, key, value, known, command)
+        _suit_one_epoch(config, {key for key, _ in pairs} | {f"train.{key}" for key in inherited.get("train", ())})
         return typing.cast(Job, OmegaConf.to_object(config))
     except MissingMandatoryValue as error:
         raise FieldcutError(f"fieldcut {command} needs {error.full_key}=...") from None
@@ -74,6 +76,14 @@ def as_plain(settings: Any) -> dict[str, Any]:
 
 def from_plain(kind: type[T], plain: Mapping[str, Any]) -> T:
     return typing.cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), _literal(plain))))
+
+
+def _suit_one_epoch(config: DictConfig, given: set[str]) -> None:
+    """A click model that trains for one epoch has other defaults for its tables."""
+    if "train" in config and OmegaConf.get_type(config.train) is TrainSettings and config.train.epochs == 1:
+        for key, value in ONE_EPOCH_TABLES.items():
+            if f"train.{key}" not in given and config.train[key] == getattr(TrainSettings, key):
+                config.train[key] = value
 
 
 def _search_path() -> list[str]:

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from fieldcut import require_extra
 from fieldcut.configs.checks import require, require_choice, require_positive
 
+# Strong damping keeps rare ids from being memorised over many epochs. One epoch cannot memorise them.
+ONE_EPOCH_TABLES = {"table_learning_rate": 0.08, "table_damping": 0.05}
+
 
 @dataclass
 class FitSettings:

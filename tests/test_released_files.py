@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from fieldcut.pipeline.commands.cli import job_for
 from fieldcut.pipeline.data.sources.files import InputFile
 from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.selection.tables import load_tables
@@ -50,7 +51,7 @@ def test_table_configs_train(run, commands, tables):
 
 def test_a_model_is_a_warm_start(run, commands):
     result = run(
-        *commands["trained"], "data.path=clicks.parquet", "train.epochs=1", warm_start="trained/model", out="now"
+        *commands["trained"], "data.path=clicks.parquet", "train.epochs=2", warm_start="trained/model", out="now"
     )
     assert result["valid"]["auc"] > result_of(Path("trained"))["valid"]["auc"] - 0.02
 
@@ -97,3 +98,8 @@ def test_a_search_and_its_full_models_are_reused(run, commands, capsys):
     printed = capsys.readouterr().out
     assert "Searched" not in printed and "Trained the full model" not in printed
     assert result["full"]["auc"] == pytest.approx(result_of(Path("selected"))["full"]["auc"])
+
+
+def test_a_run_of_one_epoch_keeps_the_rates_that_it_began_with(commands):
+    rates = [job_for("train", ["train.epochs=1", f"out={out}"]).train.table_learning_rate for out in ("trained", "new")]
+    assert rates == [0.8, 0.08]

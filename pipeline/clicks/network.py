@@ -17,7 +17,8 @@ from fieldcut.pipeline.training import replay
 from fieldcut.pipeline.training.model_store import StoredModel
 from fieldcut.pipeline.training.network import Network
 
-_DEVIATION = 0.12
+# Slow tables would take long to outgrow large first values.
+_DEVIATION, _DEVIATION_PER_RATE = 0.12, 0.4
 
 
 class ClickNetwork(Network):
@@ -41,8 +42,9 @@ class ClickNetwork(Network):
             kind, options = model_class(settings)
             return kind(tables.configs, **options)
 
+        deviation = min(_DEVIATION, _DEVIATION_PER_RATE * training.learning_rate) if training else 0
         super().__init__(
-            schema_for(schema, settings), settings, build, _DEVIATION, world, seed, training, tables, weighted
+            schema_for(schema, settings), settings, build, deviation, world, seed, training, tables, weighted
         )
         self.base_logit = base_logit
 

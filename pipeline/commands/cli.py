@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 from fieldcut import FieldcutError, __version__, redact
@@ -76,12 +77,28 @@ def job_for(command: str, arguments: list[str]) -> Any:
     """Its settings, with those that `from_run` passes on."""
     from fieldcut.configs.compose import compose_job
     from fieldcut.configs.derived import check_named_settings
+    from fieldcut.configs.jobs import ClickJob
 
     job = compose_job(command, arguments)
     if earlier_run := getattr(job, "from_run", None):
         job = compose_job(command, arguments, _settings_of(earlier_run))
+    elif isinstance(job, ClickJob) and job.train.epochs == 1 and (rates := _stored_rates(job.out)):
+        job = compose_job(command, arguments, {"train": rates})
     check_named_settings(job)
     return job
+
+
+def _stored_rates(out: str | None) -> dict[str, Any]:
+    """A run keeps the tables' rates that it began with. Format version 1 had other defaults for one epoch."""
+    from fieldcut.configs.train_settings import ONE_EPOCH_TABLES
+
+    if not out or ("://" not in out and not Path(out).expanduser().exists()):
+        return {}
+    from fieldcut.pipeline.base.storage import Location, load_document
+
+    config = Location.of(out) / "config.yaml"
+    stored = load_document(config).get("train") if config.exists() else None
+    return {key: stored[key] for key in ONE_EPOCH_TABLES if key in stored} if isinstance(stored, dict) else {}
 
 
 def _settings_of(run: str) -> dict[str, Any]:

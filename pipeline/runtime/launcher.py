@@ -51,7 +51,7 @@ def launch(command: str, job: Job, overrides: list[str]) -> int:
         # -P keeps the user's folder off the import path. A worker exits when its standard input closes.
         worker, environment = (
             [sys.executable, "-P", "-m", "fieldcut.pipeline.runtime.worker", folder],
-            _environment(size, nodes),
+            worker_environment(size, nodes),
         )
         workers: list[subprocess.Popen[bytes]] = []
         stops: list[int] = []
@@ -75,7 +75,7 @@ def launch(command: str, job: Job, overrides: list[str]) -> int:
     return 128 + stops[0] if stops else STOPPED if failure == _STOP_MESSAGE else 1
 
 
-def _environment(workers: int, nodes: int) -> dict[str, str]:
+def worker_environment(workers: int, nodes: int) -> dict[str, str]:
     defaults = _ALLOCATOR | {
         "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // workers)),
         "OPENBLAS_NUM_THREADS": "1",

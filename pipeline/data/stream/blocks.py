@@ -104,8 +104,8 @@ class Block:
 
 
 def columns(matrix: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """As matrix[:, index], which on a CPU takes several times as long."""
-    return matrix.gather(1, index.expand(len(matrix), -1))
+    """matrix[:, index] of int32. A CPU has a quick way only for floats, and moving them changes no bit."""
+    return matrix.view(torch.float32).index_select(1, index).view(torch.int32)
 
 
 def runs(starts: Array, sizes: Array, device: torch.device) -> torch.Tensor:
