@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.speed.data import write_ids, write_raw
-from benchmarks.speed.runs import fieldcut, peer
+from benchmarks.speed.runs import fieldcut, peer, reading
 
 BATCH, LARGE, SMALL = 2048, "[400,400,400]", "[16,8]"
 EPOCH = ("train.epochs=1", "model.dropout=0.2")
@@ -118,20 +118,40 @@ def fields():
     print(f"| Time per field, 1,000 over 40 | 100,000 | | | | | {ratio:.2f}x | {wide.peak:,.0f} | |", flush=True)
 
 
-def gpu():
-    for batch, rows in ((2048, 2_000_000), (65_536, 20_000_000)):
-        stock = peer("stock_torchrec", ids(rows)[0], LARGE, batch)
+def read():
+    def prepared(rows, files):
+        folder = WORK / f"read-{rows}-{files}"
+        run, out, _ = fieldcut("prepare", folder, *write_ids(folder, rows, 100, files))
+        return reading(out, BATCH), run.seconds
+
+    (small, _), (one, one_seconds), (many, many_seconds) = (
+        prepared(100_000, 1),
+        prepared(4_000_000, 1),
+        prepared(4_000_000, 2000),
+    )
+    print(f"| Reading 100 fields, over 100,000 rows | 4,000,000 | | | | {one:,.0f} / {small:,.0f} | {one / small:.2f}x")
+    cells = f"{many_seconds:.1f} / {one_seconds:.1f} | {one_seconds / many_seconds:.2f}x | {many:,.0f} / {one:,.0f}"
+    print(f"| Preparing and reading 2,000 files, over one | 4,000,000 | | {cells} | {many / one:.2f}x", flush=True)
+
+
+def gpu(rows=6_000_000):
+    folder, data = ids(rows)
+    for batch in (4096, 65_536):
+        ours = train_mlp(rows, LARGE, "device=cuda", "workers=1", batch=batch)
         show(
             f"GPU, batch {batch:,}",
             rows,
             "stock TorchRec, pipelined",
-            train_mlp(rows, LARGE, "device=cuda", "workers=1", batch=batch),
-            stock,
+            ours,
+            peer("stock_torchrec", folder, LARGE, batch),
         )
+        if batch == 4096:
+            rate = reading(data.removeprefix("data.path="), batch)
+            print(f"| Reading for one GPU | {rows:,} | | | | {rate:,.0f} | | | |", flush=True)
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (large, small, models, raw, sasrec, search, fields, gpu)}
+    jobs = {job.__name__: job for job in (large, small, models, raw, sasrec, search, fields, read, gpu)}
     print("| Job | Rows | Peer | Seconds | Ratio | Training rows/s | Ratio | Peak MiB | Quality |\n" + "|---" * 9 + "|")
     with tempfile.TemporaryDirectory(dir=os.environ.get("FIELDCUT_BENCH")) as temporary:
         WORK = Path(temporary)

@@ -32,7 +32,7 @@ def write_splits(folder, rows, make):
     return [f"data.{split}={folder}/{split}.parquet" for split in ("train", "valid", "test")]
 
 
-def write_ids(folder, rows, fields=39):
+def write_ids(folder, rows, fields=39, files=1):
     """Ids that index the tables of `tables.json` as they are, so that every tool trains the same tables."""
     sizes = table_sizes(fields)
 
@@ -41,6 +41,12 @@ def write_ids(folder, rows, fields=39):
         return {"label": labels} | {f"f{number}": column for number, column in enumerate(ids)}
 
     keys = write_splits(folder, rows, make)
+    if files > 1:
+        whole = pq.read_table(path := folder / "train.parquet")
+        path.unlink()
+        path.mkdir()
+        for number, batch in enumerate(whole.combine_chunks().to_batches(-(-rows // files))):
+            pq.write_table(pa.table(batch), path / f"{number}.parquet")
     tables = [
         {"name": f"f{number}", "num_embeddings": size, "embedding_dim": WIDTH} for number, size in enumerate(sizes)
     ]

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from fieldcut.pipeline.runtime.launcher import worker_environment
+
 PEERS = Path(__file__).parent / "peers"
 
 
@@ -25,11 +27,11 @@ class Run:
     quality: float | None = None
 
 
-def timed(command):
+def timed(command, **options):
     """Seconds, peak memory and what the command printed."""
     with tempfile.TemporaryFile("w+") as printed:
         started, peak = time.perf_counter(), 0
-        process = psutil.Popen(list(map(str, command)), stdout=printed, stderr=subprocess.STDOUT)
+        process = psutil.Popen(list(map(str, command)), stdout=printed, stderr=subprocess.STDOUT, **options)
         while True:
             try:
                 peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
@@ -50,6 +52,12 @@ def peer(script, *arguments):
     python = sys.executable if own else Path(os.environ["FIELDCUT_PEERS"], "bin/python")
     seconds, peak, printed = timed([python, PEERS / f"{script}.py", *arguments])
     return Run(seconds, peak, **json.loads([line for line in printed.splitlines() if line.startswith("{")][-1]))
+
+
+def reading(prepared, batch_size):
+    """In the environment that fieldcut's workers get."""
+    command = [sys.executable, "-m", "benchmarks.speed.reading", prepared, batch_size]
+    return json.loads(timed(command, env=worker_environment(1, 1))[2].splitlines()[-1])["rows_per_second"]
 
 
 def fieldcut(command, folder, *keys):

@@ -1,4 +1,7 @@
-"""`DistributedModelParallel` with fused row-wise Adagrad and fp32 dense layers. Usage: FOLDER HIDDEN BATCH_SIZE"""
+"""`DistributedModelParallel` with fused row-wise Adagrad. Usage: FOLDER HIDDEN BATCH_SIZE
+
+On a GPU it has TorchRec's train pipeline, bf16 dense layers and fused Adam.
+"""
 
 import json
 import sys
@@ -35,11 +38,17 @@ class Batch(Pipelineable):
         self.labels.record_stream(stream)
 
 
+class Dense(torch.nn.Sequential):
+    def forward(self, x):
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda" and self.training):
+            return super().forward(x).float()
+
+
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.tables = EmbeddingBagCollection(tables, device=torch.device("meta"))
-        self.dense = perceptron(sum(table.embedding_dim for table in tables), hidden).to(device)
+        self.dense = Dense(perceptron(sum(table.embedding_dim for table in tables), hidden)).to(device)
 
     def forward(self, batch):
         logits = self.dense(self.tables(batch.features).values())[:, 0]
@@ -90,5 +99,5 @@ plan = EmbeddingShardingPlanner(Topology(world_size=1, compute_device=device.typ
     model, sharders
 )
 sharded = DistributedModelParallel(model, device=device, plan=plan, sharders=sharders)
-optimiser = torch.optim.Adam(model.dense.parameters(), 0.002)
+optimiser = torch.optim.Adam(model.dense.parameters(), 0.002, fused=device.type == "cuda")
 measure(Logits(sharded), train, load)
