@@ -26,9 +26,9 @@ def check_overlap(
     for name, split in splits.items():
         # A bounded sample, which holds all the copies of a row or none.
         chunks = (rows[ROW_HASH].to_numpy() for rows in split.read(folder, [ROW_HASH]))
-        hashes[name] = np.concatenate([chunk[chunk % stride == 0] for chunk in chunks])
+        hashes[name] = np.sort(np.concatenate([chunk[chunk % stride == 0] for chunk in chunks]))
     # Files of a few different rows, such as those sorted by their only field, can be equal by chance.
-    if len(np.unique(hashes["train"])) >= _MIN_DIFFERENT_ROWS:
+    if len(_repeats(hashes["train"])) >= _MIN_DIFFERENT_ROWS:
         _refuse_equal_files(tasks, checksums)
     if rule.method == "random" and (share := _copied_share(np.concatenate(list(hashes.values())))):
         raise FieldcutError(
@@ -57,12 +57,17 @@ def _refuse_equal_files(tasks: Sequence[Task], checksums: Sequence[list[int]]) -
             raise FieldcutError(f"{file} holds the same rows as {other}. {_CURE}")
 
 
+def _repeats(hashes: Array) -> Array:
+    """How often each value stands there."""
+    return np.unique(hashes, return_counts=True)[1]
+
+
 def _shared_share(first: Array, second: Array) -> float:
-    """The share of `second` that is also in `first`; or 0, if rows repeat about as often within each."""
+    """The share of `second` that is also in the sorted `first`; or 0, if rows repeat about as often within each."""
     if not len(first) or not len(second):
         return 0.0
-    shared = float(np.isin(second, first).mean())
-    chance = max(1 - np.sum(np.unique(rows, return_counts=True)[1] == 1) / len(rows) for rows in (first, second))
+    shared = float(np.mean(first[np.searchsorted(first, second).clip(max=len(first) - 1)] == second))
+    chance = max(1 - np.sum(_repeats(rows) == 1) / len(rows) for rows in (first, second))
     return shared if shared > 2 * chance + 0.01 + 4 * np.sqrt(shared / len(second)) else 0.0
 
 
@@ -71,7 +76,7 @@ def _copied_share(hashes: Array) -> float:
 
     Among independent rows, the values seen k times are not much more than the mean of those seen k - 1 and k + 1 times.
     """
-    seen = np.bincount(np.unique(hashes, return_counts=True)[1], minlength=6)
+    seen = np.bincount(_repeats(hashes), minlength=6)
     spikes = [k for k in (2, 3, 4) if seen[k] > 4 * np.sqrt(seen[k - 1] * (seen[k + 1] + 1)) + 50]
     share = sum(k * seen[k] for k in spikes) / max(len(hashes), 1)
     return share if share > 0.1 else 0.0

@@ -70,8 +70,10 @@ def _spill(chunks: Iterable[tuple[int, pa.Array, pa.Array]], scratch: Path) -> I
 
 
 def _summed(partial: Sequence[pa.Table]) -> pa.Table:
-    groups = pa.concat_tables([_COUNTS.empty_table(), *partial]).group_by(["table", "value"], use_threads=False)
-    return groups.aggregate([("count", "sum")]).rename_columns(_COUNTS.names)
+    # Arrow's quick grouping does not take large strings.
+    counts = pa.concat_tables([_COUNTS.empty_table(), *partial]).cast(_COUNTS.set(1, pa.field("value", pa.string())))
+    sums = counts.group_by(["table", "value"], use_threads=False).aggregate([("count", "sum")])
+    return sums.rename_columns(_COUNTS.names).cast(_COUNTS)
 
 
 def _commonest(counts: pa.Table, tables: int, max_size: int) -> list[pa.Table]:

@@ -102,7 +102,12 @@ def field_hashes(name: str, schema: Schema, rows: pa.Table, encoded: pa.Array) -
     """A number per row that tells the field's values apart, even those that share a row of its table."""
     spec = schema.fields[name]
     if spec.kind == "categorical":
-        return hash_values(rows[name])
+        table, ids = schema.table_of[name], encoded.to_numpy().view(np.int32).reshape(len(rows), -1)[:, -1]
+        hashes = ids.astype(np.uint64)
+        if table.ids != "given":
+            is_shared = ids == table.unseen_id if table.ids == "vocabulary" else ids != NULL_ID
+            hashes[is_shared] = hash_values(rows[name].filter(is_shared))
+        return hashes
     if spec.kind in ("numeric", "time"):
         numbers = np.nan_to_num(as_seconds(rows[name], spec.format, strict=False), nan=0.1)
         # A float32 comes back from text as another float64.

@@ -1,6 +1,7 @@
 """Find the fields that give the label away, from the clicks of every id in all the training rows."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pyarrow as pa
 from fieldcut.pipeline.data.fields.encode import Bags
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.sources.values import Array
+from fieldcut.pipeline.runtime.threads import threaded
 from fieldcut.selection.metrics import auc
 
 LEAK_AUC = 0.97
@@ -23,13 +25,16 @@ def find_leaks(names: Sequence[str], schema: Schema, chunks: Iterable[tuple[Arra
     # By half of the rows, id and label. The two last ids stand for an empty bag and for any other.
     sizes = [min(schema.table_of[name].num_embeddings, _MAX_IDS) for name in names]
     tallies, totals = [np.zeros((2, size + 2, 2), np.int64) for size in sizes], np.zeros(2, np.int64)
+
+    def add(labels: Array, rows: pa.Table, halves: Array, field: int) -> None:
+        owners, ids = _row_ids(names[field], schema, rows.column(field), sizes[field])
+        np.add.at(tallies[field].reshape(-1), (halves[owners] * (sizes[field] + 2) + ids) * 2 + labels[owners], 1)
+
     for labels, rows in chunks:
         halves = np.arange(totals.sum(), totals.sum() + len(labels)) % 2
         totals += np.bincount(labels, minlength=2)
-        for name, size, tally, column in zip(names, sizes, tallies, rows.columns, strict=True):
-            owners, ids = _row_ids(name, schema, column, size)
-            np.add.at(tally.reshape(-1), (halves[owners] * (size + 2) + ids) * 2 + labels[owners], 1)
-    found = (_reason(tally, totals, schema.fields[n].kind == "multi") for n, tally in zip(names, tallies, strict=True))
+        threaded(partial(add, labels, rows, halves), range(len(names)))
+    found = threaded(lambda n: _reason(tallies[n], totals, schema.fields[names[n]].kind == "multi"), range(len(names)))
     return {name: reason for name, reason in zip(names, found, strict=True) if reason}
 
 

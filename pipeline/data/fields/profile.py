@@ -16,6 +16,7 @@ from fieldcut.pipeline.data.fields.leaks import LEAK_AUC
 from fieldcut.pipeline.data.fields.schema import Schema, Table
 from fieldcut.pipeline.data.fields.vocabulary import NULL_ID
 from fieldcut.pipeline.data.sources.values import Array, as_numbers, as_text
+from fieldcut.pipeline.runtime.threads import threaded
 from fieldcut.selection.metrics import Estimate, auc
 
 _LEAK = "gives away the label"
@@ -60,10 +61,9 @@ def profile_fields(
     schema: Schema, samples: Mapping[str, pa.Table], distinct_in_table: Mapping[str, int], settings: DataSettings
 ) -> dict[str, FieldProfile]:
     labels = {split: read_labels(rows, settings) for split, rows in samples.items()}
-    profiles = {}
-    first_with: dict[bytes, str] = {}
-    for name, spec in schema.fields.items():
-        table, train = schema.table_of[name], samples["train"]
+
+    def measure(name: str) -> tuple[FieldProfile, bytes]:
+        spec, table, train = schema.fields[name], schema.table_of[name], samples["train"]
         bags = {
             split: Bags.of(encode_field(name, schema, rows), table.num_embeddings) for split, rows in samples.items()
         }
@@ -71,7 +71,7 @@ def profile_fields(
         in_sample = None if values is None else pc.count_distinct(values).as_py()
         distinct = distinct_in_table.get(table.name, in_sample) if len(table.feature_names) == 1 else in_sample
         new, alone = unseen(bags["valid"], table), _auc_alone(bags, labels)
-        profiles[name] = profile = FieldProfile(
+        profile = FieldProfile(
             kind=spec.kind,
             distinct=distinct,
             null_share=null_share(bags["train"], name, schema),
@@ -89,7 +89,13 @@ def profile_fields(
             and (profile.unseen_share is None or profile.unseen_share > 0.98)
         ):
             profile.flags.append("row id")
-        elif (original := first_with.setdefault(_pattern(bags["train"], values), name)) != name:
+        return profile, _pattern(bags["train"], values)
+
+    profiles = {}
+    first_with: dict[bytes, str] = {}
+    for name, (profile, pattern) in zip(schema.fields, threaded(measure, schema.fields), strict=True):
+        profiles[name] = profile
+        if not profile.flags and (original := first_with.setdefault(pattern, name)) != name:
             profile.flags.append(f"copy of {original}")
         if (profile.auc_alone or 0) >= LEAK_AUC:
             profile.flags.append(f"{_LEAK} (AUC {profile.auc_alone:.3f} alone)")
