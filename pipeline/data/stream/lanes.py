@@ -25,7 +25,7 @@ from fieldcut.pipeline.data.stream.pieces import EncodedSplit, reading_encoded
 from fieldcut.pipeline.runtime.world import World
 
 # The numbers in a window, and the row groups that are read ahead for each thread. A CPU's should stay in its cache.
-_WINDOW_CELLS, _AHEAD = {"cpu": 2**21, "cuda": 2**25}, {"cpu": 2, "cuda": 8}
+_WINDOW_CELLS, _AHEAD = {"cpu": 2**20, "cuda": 2**25}, {"cpu": 2, "cuda": 8}
 
 
 @dataclass(frozen=True)
