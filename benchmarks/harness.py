@@ -2,8 +2,9 @@
 
 import os
 import statistics
-import tempfile
 from pathlib import Path
+
+import torch
 
 from fieldcut.pipeline.runtime.worker import quiet_libraries
 
@@ -26,7 +27,7 @@ WORK = Path(os.environ.get("FIELDCUT_BENCH", "runs/benchmarks"))
 
 console.quiet = True
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-WORLD = World.join(0, 1, "auto", Path(tempfile.mkdtemp(), "rendezvous").as_uri())
+WORLD = World.join(0, 1, "auto", torch.distributed.HashStore())
 
 
 def split_path(name, split):

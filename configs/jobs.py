@@ -29,7 +29,7 @@ PLACEMENT_KEYS = (
     "allow_model",
     "spread",
 )
-# A scheduler sets this to its process id, to have the launcher stop when the scheduler is killed.
+# A scheduler sets this to its process id, to have the agent stop when the scheduler is killed.
 PARENT_VARIABLE = "FIELDCUT_PARENT_PID"
 # And this to its name for the job, which names the run folder if `out` does not.
 JOB_VARIABLE = "FIELDCUT_JOB"
@@ -104,7 +104,14 @@ class Job:
     @property
     def plans_elsewhere(self) -> bool:
         """Whether this is a dry run for a cluster that is not at hand."""
-        return getattr(self, "dry_run", False) and (self.nodes > 1 or self.resources.gpus > 0)
+        return getattr(self, "dry_run", False) and (self.nodes > 1 or bool(self.resources.gpus))
+
+    @property
+    def wanted_gpus(self) -> int:
+        """What a scheduler is asked for, per machine."""
+        if self.resources.gpus is not None:
+            return self.resources.gpus
+        return 0 if self.device == "cpu" else self.workers or 1
 
 
 @dataclass

@@ -32,9 +32,9 @@ def environment(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def world(environment, tmp_path_factory):
+def world(environment):
     """One real CPU rank in the test process."""
-    return World.join(0, 1, "cpu", (tmp_path_factory.mktemp("world") / "rendezvous").as_uri())
+    return World.join(0, 1, "cpu", torch.distributed.HashStore())
 
 
 @pytest.fixture(scope="session")

@@ -1,20 +1,20 @@
-"""The TorchX application behind every component: one launcher per machine."""
+"""The TorchX application behind every component: one agent per machine."""
 
 from collections.abc import Sequence
 
 from torchx import specs
 
 from fieldcut import FieldcutError, __version__
-from fieldcut.configs.checks import parse_bytes
 from fieldcut.configs.compose import compose_job
 from fieldcut.configs.jobs import JOB_VARIABLE
 
 ENTRYPOINT = "fieldcut"
+_REQUEST_KEYS = ("nodes=", "workers=", "device=", "resources.")
 
 
-def launcher_app(command: str, overrides: Sequence[str]) -> specs.AppDef:
+def job_app(command: str, overrides: Sequence[str]) -> specs.AppDef:
     try:
-        job = compose_job("placement", [word for word in overrides if word.startswith(("nodes=", "resources."))])
+        job = compose_job("placement", [word for word in overrides if word.startswith(_REQUEST_KEYS)])
     except FieldcutError as error:
         raise SystemExit(f"fieldcut: {error}") from None
     wanted = job.resources
@@ -29,10 +29,10 @@ def launcher_app(command: str, overrides: Sequence[str]) -> specs.AppDef:
         args=arguments,
         env={JOB_VARIABLE: specs.macros.app_id},
         num_replicas=job.nodes,
-        resource=specs.Resource(wanted.cpus, wanted.gpus, int(parse_bytes("", wanted.memory, 0)) >> 20),
+        resource=specs.Resource(wanted.cpus, job.wanted_gpus, wanted.megabytes, devices=wanted.device_counts()),
         max_retries=wanted.retries,
         retry_policy=specs.RetryPolicy.APPLICATION,
-        port_map={"launchers": wanted.port, "workers": wanted.port + 1},
+        port_map={"rendezvous": wanted.port},
         mounts=specs.parse_mounts([part for mount in wanted.mounts for part in mount.split()]),
     )
     return specs.AppDef(name=f"fieldcut-{command}", roles=[role])

@@ -11,4 +11,4 @@ def py(*overrides: str) -> specs.AppDef:
     Args:
         overrides: settings as key=value, the same as for `fieldcut select`
     """
-    return app.launcher_app("select", overrides)
+    return app.job_app("select", overrides)

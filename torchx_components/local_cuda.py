@@ -16,11 +16,11 @@ from fieldcut.configs.jobs import JOB_VARIABLE, PARENT_VARIABLE
 
 
 class LocalCudaScheduler(LocalScheduler):
-    """The launcher that it starts runs one worker per GPU, or one on the CPU."""
+    """The agent that it starts runs one worker per GPU, or one on the CPU."""
 
     def __init__(self, session_name: str) -> None:
         super().__init__(session_name, CWDImageProvider, extra_paths=[sysconfig.get_path("scripts")])
-        # The launcher reports its own failure, so TorchX's status dump and log folder notes would only bury it.
+        # The agent reports its own failure, so TorchX's status dump and log folder notes would only bury it.
         logging.getLogger("torchx.cli.cmd_run").addFilter(lambda record: not isinstance(record.msg, AppStatus))
         logging.getLogger("torchx.schedulers.local_scheduler").setLevel(logging.WARNING)
         if threading.current_thread() is threading.main_thread():

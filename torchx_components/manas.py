@@ -11,4 +11,4 @@ def py(*overrides: str) -> specs.AppDef:
     Args:
         overrides: settings as key=value, the same as for `fieldcut manas`
     """
-    return app.launcher_app("manas", overrides)
+    return app.job_app("manas", overrides)

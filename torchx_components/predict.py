@@ -11,4 +11,4 @@ def py(*overrides: str) -> specs.AppDef:
     Args:
         overrides: settings as key=value, the same as for `fieldcut predict`
     """
-    return app.launcher_app("predict", overrides)
+    return app.job_app("predict", overrides)

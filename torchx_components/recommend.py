@@ -11,4 +11,4 @@ def py(*overrides: str) -> specs.AppDef:
     Args:
         overrides: settings as key=value, the same as for `fieldcut recommend`
     """
-    return app.launcher_app("recommend", overrides)
+    return app.job_app("recommend", overrides)

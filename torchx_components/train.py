@@ -11,4 +11,4 @@ def py(*overrides: str) -> specs.AppDef:
     Args:
         overrides: settings as key=value, the same as for `fieldcut train`
     """
-    return app.launcher_app("train", overrides)
+    return app.job_app("train", overrides)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from fieldcut.pipeline.runtime.launcher import worker_environment
+from fieldcut.pipeline.runtime.order import worker_environment
 
 PEERS = Path(__file__).parent / "peers"
 
@@ -57,7 +57,7 @@ def peer(script, *arguments):
 def reading(prepared, batch_size):
     """In the environment that fieldcut's workers get."""
     command = [sys.executable, "-m", "benchmarks.speed.reading", prepared, batch_size]
-    return json.loads(timed(command, env=worker_environment(1, 1))[2].splitlines()[-1])["rows_per_second"]
+    return json.loads(timed(command, env=worker_environment(1, 1, dict(os.environ)))[2].splitlines()[-1])["rows_per_second"]
 
 
 def fieldcut(command, folder, *keys):

@@ -41,7 +41,7 @@ def _run(command: str = "--help", *arguments: str) -> int:
         return manage(arguments)
 
     from fieldcut.configs.compose import CONFIG_DIR_VARIABLE
-    from fieldcut.pipeline.runtime.launcher import launch
+    from fieldcut.pipeline.runtime.order import Order, carry_out
 
     parser = argparse.ArgumentParser(f"fieldcut {command}", add_help=False, allow_abbrev=False)
     parser.add_argument("-m", "--multirun", action="store_true")
@@ -51,13 +51,16 @@ def _run(command: str = "--help", *arguments: str) -> int:
         os.environ[CONFIG_DIR_VARIABLE] = flags.config_dir
     runs = _numbered_runs(command, overrides) if flags.multirun else [overrides]
     # Every run is checked before the first one starts.
-    jobs = [job_for(command, words) for words in runs]
-    for number, (job, words) in enumerate(zip(jobs, runs, strict=True)):
-        if flags.multirun:
-            print(f"Run {number + 1} of {len(runs)}: {redact(' '.join(words))}", flush=True)
-        if status := launch(command, job, [*words, *["--config-dir", flags.config_dir] * bool(flags.config_dir)]):
-            return status
-    return 0
+    orders = [
+        Order.of(
+            command,
+            job_for(command, words),
+            [*words, *["--config-dir", flags.config_dir] * bool(flags.config_dir)],
+            f"Run {number} of {len(runs)}: {redact(' '.join(words))}" * flags.multirun,
+        )
+        for number, words in enumerate(runs, 1)
+    ]
+    carry_out(orders, dict(os.environ))
 
 
 def _numbered_runs(command: str, overrides: list[str]) -> list[list[str]]:

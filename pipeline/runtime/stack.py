@@ -1,8 +1,12 @@
 """Whether torch, FBGEMM and TorchRec belong together. Versions are read without importing any of them."""
 
+import gc
 import importlib.metadata
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from fieldcut import FieldcutError
 
 PACKAGES = ("torch", "fbgemm-gpu", "fbgemm-gpu-cpu", "torchrec")
 # torch release: the FBGEMM and TorchRec release that is built against it.
@@ -53,6 +57,19 @@ def cure(versions: Mapping[str, str], driver: bool) -> str:
         f"pip install 'torch=={torch}.*' '{fbgemm}=={_PAIRS[torch]}.*' tensordict torchmetrics==1.0.3 tqdm "
         f"pyre-extensions iopath && pip install --no-deps 'torchrec=={_PAIRS[torch]}.*'"
     )
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For a block that imports any of the three."""
+    # They make a million objects that stay, and the collector would look at them again and again.
+    gc.disable()
+    try:
+        yield
+    except (ImportError, OSError, AttributeError, RuntimeError) as error:
+        raise FieldcutError(explain_import_failure(error)) from None
+    gc.freeze()
+    gc.enable()
 
 
 def explain_import_failure(error: Exception) -> str:

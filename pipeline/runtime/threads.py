@@ -18,5 +18,5 @@ def threaded(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    # Arrow's count follows OMP_NUM_THREADS, which the launcher sets to each rank's share.
+    # Arrow's count follows OMP_NUM_THREADS, which is set to each rank's share.
     return ThreadPoolExecutor(pa.cpu_count())

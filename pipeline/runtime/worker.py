@@ -1,90 +1,101 @@
-"""One rank of a job. The launcher runs this module."""
+"""One rank of a job. The agent forks it."""
 
 import errno
-import gc
 import importlib
 import logging
+import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import threading
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+
+import torch
+import torch.distributed as dist
 
 from fieldcut import FieldcutError, redact
 from fieldcut.pipeline.runtime import stack, stopping
-from fieldcut.pipeline.runtime.launcher import JOB_FILE, Order
+from fieldcut.pipeline.runtime.news import News
+from fieldcut.pipeline.runtime.order import Order
+
+MEMORY_CURE = (
+    "Lower train.batch_size, shrink the largest tables, or use more memory or machines. "
+    "dry_run=true shows what a rank holds."
+)
+# A failed worker waits to be ended by the agent, so that its connections stay whole until all have heard the cause.
+_LINGER_SECONDS = 5
 
 
-def main(folder: Path, rank: int) -> int:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def main(order: Order, open_store: Callable[[], dist.Store]) -> None:
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # The agent passes these on, as SIGTERM.
     stopping.listen()
-    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    threading.Thread(target=_exit_with_agent, daemon=True).start()
+    store = open_store()
     try:
-        _run(pickle.loads((folder / JOB_FILE).read_bytes()), rank)
+        return _run(order, store)
     except stopping.Stopped:
-        return stopping.STOPPED
+        status = stopping.STOPPED
     except Exception as error:
-        report = folder / f"report-{rank}"
-        report.write_text(redact(_describe(error)))
-        report.rename(folder / f"failure-{time.time_ns()}")
-        return 1
-    return 0
+        cause, status = _known_cause(error), 1
+        sys.stdout.flush()
+        message = cause or f"Unexpected error. Please report it.\n{traceback.format_exc()}"
+        News(store, order.node, order.nodes).report(redact(message), is_cause=bool(cause))
+        time.sleep(_LINGER_SECONDS)
+    sys.stdout.flush()
+    os._exit(status)  # A normal exit can wait on an exchange that a failed rank will never join.
 
 
 def quiet_libraries() -> None:
-    """TorchRec warns about its own internals on every run."""
+    """TorchRec warns about its own internals on every run, and the agent logs what we say better."""
     warnings.filterwarnings("ignore", category=FutureWarning)
     warnings.filterwarnings("ignore", module=r"torchrec|fbgemm_gpu|torch\.distributed")
     # FBGEMM's dense lookup brings its own backward pass, which autograd cannot see.
     warnings.filterwarnings("ignore", "fbgemm::dense_embedding_codegen_lookup_function")
     logging.disable(logging.WARNING)
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").disabled = True
 
 
-def _run(order: Order, local_rank: int) -> None:
+def _run(order: Order, store: dist.Store) -> None:
     command, job = order.command, order.job
     sys.argv = ["fieldcut", command, *order.overrides]
-    quiet_libraries()
-    # Importing torch makes a million objects that stay, and the collector would look at them again and again.
-    gc.disable()
-    try:
+    with stack.importing():
         module = importlib.import_module(f"fieldcut.pipeline.commands.{command}")
-    except (ImportError, OSError, AttributeError, RuntimeError) as error:
-        raise FieldcutError(stack.explain_import_failure(error)) from None
-    gc.freeze()
-    gc.enable()
     from fieldcut.pipeline.base.console import console, say
     from fieldcut.pipeline.runtime.world import World
 
     if job.allow_model or hasattr(getattr(job, "model", None), "target"):
         sys.path.append(str(Path.cwd()))  # Last, so that the user's files hide no library.
-    rank = local_rank + (job.node * order.workers if order.nodes > 1 else 0)
+    rank = int(os.environ["RANK"])
     console.quiet = rank > 0
-    world = World.join(rank, order.nodes * order.workers, order.device, order.rendezvous, order.nodes)
+    world = World.join(rank, int(os.environ["WORLD_SIZE"]), order.device, store, order.nodes)
     say(f"fieldcut {command}: {world.describe()}", "dim")
     module.run(job, world)
     world.gather(None)
 
 
-def _describe(error: Exception) -> str:
+def _known_cause(error: Exception) -> str | None:
     if isinstance(error, FieldcutError):
         return str(error)
+    if isinstance(error, torch.OutOfMemoryError):
+        return f"The GPU ran out of memory. Check that no other job uses it. {MEMORY_CURE}"
+    number = getattr(error, "errno", None)
+    # For the host's memory, torch has no error of its own kind. It passes on the system's or C++'s words.
+    refused = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in (os.strerror(errno.ENOMEM), "std::bad_alloc")
+    )
+    if refused or isinstance(error, MemoryError) or number == errno.ENOMEM:
+        return f"The machine ran out of memory. {MEMORY_CURE}"
     if isinstance(error, OSError):
-        cure = " Free some space, or move `out` or `cache`." * (error.errno == errno.ENOSPC)
-        return f"{error}{cure}"
-    return f"Unexpected error. Please report it.\n{traceback.format_exc()}"
+        return str(error) + " Free some space, or move `out` or `cache`." * (number == errno.ENOSPC)
+    return None
 
 
-def _exit_with_launcher() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
-if __name__ == "__main__":
-    status = main(Path(sys.argv[1]), int(sys.argv[2]))
-    sys.stdout.flush()
-    # A normal exit can wait on a collective that a failed rank will never join.
-    os._exit(status)
+def _exit_with_agent() -> None:
+    if agent := multiprocessing.parent_process():
+        agent.join()
+        os._exit(1)

@@ -13,7 +13,7 @@ from fieldcut.pipeline.base.console import progress
 
 T = TypeVar("T")
 R = TypeVar("R")
-# Ranks wait for each other while one reads a large file. The launcher, not a timeout, notices a dead rank.
+# Ranks wait for each other while one reads a large file. The agent, not a timeout, notices a dead rank.
 _PATIENCE = timedelta(days=1)
 
 
@@ -44,7 +44,7 @@ class World:
         return self.objects is not None
 
     @classmethod
-    def join(cls, rank: int, size: int, device: str, rendezvous: str, nodes: int = 1) -> "World":
+    def join(cls, rank: int, size: int, device: str, store: dist.Store, nodes: int = 1) -> "World":
         """`size` counts the ranks of all `nodes` machines."""
         workers = size // nodes
         gpus = torch.cuda.device_count() if device != "cpu" else 0
@@ -55,7 +55,7 @@ class World:
         place = torch.device("cuda", rank % workers) if gpus else torch.device("cpu")
         if gpus:
             torch.cuda.set_device(place)
-        dist.init_process_group("nccl" if gpus else "gloo", rendezvous, _PATIENCE, size, rank)
+        dist.init_process_group("nccl" if gpus else "gloo", None, _PATIENCE, size, rank, store)
         neighbours = dist.new_subgroups(workers, timeout=_PATIENCE, backend="gloo")[0] if nodes > 1 else None
         return cls(rank, size, place, dist.new_group(backend="gloo", timeout=_PATIENCE), nodes, neighbours)
 

@@ -85,10 +85,10 @@ def test_a_job_listens_on_loopback_holds_its_folder_and_ends_on_ctrl_c(clicks, t
         assert_all_end(processes)
 
 
-@pytest.mark.parametrize("victim", ["scheduler", "launcher", "worker"])
+@pytest.mark.parametrize("victim", ["scheduler", "agent", "worker"])
 def test_killing_any_process_ends_them_all(clicks, tmp_path, victim):
     with training(clicks, tmp_path) as (job, processes, _):
-        {"scheduler": job, "launcher": processes[0], "worker": processes[-1]}[victim].kill()
+        {"scheduler": job, "agent": processes[0], "worker": processes[-1]}[victim].kill()
         assert job.wait(30)
         assert_all_end(processes)
         assert victim != "worker" or "killed by SIGKILL" in job.stderr.read()
