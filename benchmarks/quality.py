@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.harness import SEEDS, Bench, given_splits, split_path
-from fieldcut.selection.metrics import auc
-from fieldcut.selection.verdict import Scored, compare
+from fieldcut.selection.comparison import compare
+from fieldcut.selection.scored import Scored
 
 
 def lightgbm_scores(name, numeric):
@@ -64,14 +64,17 @@ def in_file_order(scores):
 
 for name in sys.argv[1:]:
     bench = Bench(*given_splits(name))
-    ours = [in_file_order(bench.train(seed=seed).scores["test"]) for seed in SEEDS]
+    ours = [in_file_order(bench.train(seed=seed).test_scores(0, len(bench.trials.test))) for seed in SEEDS]
     print(f"{name}: fieldcut {bench.auc():.4f} {[round(bench.auc(seeds=[seed]), 4) for seed in SEEDS]}", flush=True)
     labels, theirs = lightgbm_scores(
         name, [key for key, spec in bench.dataset.schema.fields.items() if spec.kind == "numeric"]
     )
-    if not np.array_equal(labels, in_file_order(bench.trials.test.labels)):
+    if not np.array_equal(
+        labels,
+        in_file_order(next(bench.dataset.splits["test"].read(bench.dataset.folder, ["label"]))["label"].to_numpy()),
+    ):
         raise SystemExit("The two models' rows are not in the same order.")
-    difference = compare(Scored(labels, np.ones(len(labels)), theirs, ours), auc)
+    difference = compare(Scored(labels, np.ones(len(labels)), theirs, ours), "auc")
     print(
         f"  LightGBM {bench.auc() - difference.delta:.4f}; "
         f"fieldcut minus LightGBM {difference.delta:+.4f} {np.round(difference.interval(), 4)}",

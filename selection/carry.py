@@ -1,6 +1,7 @@
 """Start a pruned model from the full one's weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torchrec.modules.embedding_configs import EmbeddingBagConfig
 from fieldcut import FieldcutError
 from fieldcut.selection.shards import Shard, find_collection, local_shards, tables_of
 
+_PIECE_VALUES = 2**22
+
 
 @torch.no_grad()
 def carry_tables(full: nn.Module, pruned: nn.Module) -> None:
@@ -19,25 +22,45 @@ def carry_tables(full: nn.Module, pruned: nn.Module) -> None:
     for name, table in tables_of(find_collection(pruned)).items():
         if name not in sources:
             raise FieldcutError(f"The full model has no table '{name}'. Build the pruned one from its cut.")
-        for source in _every_shard(name, sources[name]):
-            for shard in local_shards(name, table):
-                shard.copy_from(source)
+        source, targets = sources[name], local_shards(name, table)
+        if hasattr(source, "local_shards"):
+            _send_overlaps(name, source, table, targets)
+        else:
+            for target in targets:
+                target.copy_from(local_shards(name, source)[0])
 
 
-def _every_shard(name: str, table: Any) -> Iterator[Shard]:
-    """On every rank, one at a time."""
-    own = local_shards(name, table)
-    if own and own[0].replicated:
-        yield own[0]
-        return
-    held, on_gpu = {(shard.first_row, shard.first_column): shard.weights for shard in own}, dist.get_backend() == "nccl"
-    for place in table.metadata().shards_metadata:
-        row, column = place.shard_offsets
-        weights = torch.empty(place.shard_sizes, device="cuda" if on_gpu else "cpu")
-        if (row, column) in held:
-            weights.copy_(held[row, column])
-        dist.broadcast(weights, place.placement.rank())
-        yield Shard(name, row, column, weights)
+def _send_overlaps(name: str, source: Any, table: Any, targets: Sequence[Shard]) -> None:
+    """Each rank gets only what its own shards of `table` need, in bounded pieces. All go through them in one order."""
+    rank, device = dist.get_rank(), "cuda" if dist.get_backend() == "nccl" else "cpu"
+    held = local_shards(name, source)
+    for (sender, given), (receiver, wanted) in itertools.product(_places(source), _places(table)):
+        rows, columns = (range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(given, wanted, strict=True))
+        if not columns or rank not in (sender, receiver):
+            continue
+        for first in rows[:: (step := max(1, _PIECE_VALUES // len(columns)))]:
+            piece = Shard(
+                name, first, columns.start, torch.empty(min(step, rows.stop - first), len(columns), device=device)
+            )
+            for shard in held if rank == sender else ():
+                piece.copy_from(shard)
+            if sender != receiver:
+                dist.send(piece.weights, receiver) if rank == sender else dist.recv(piece.weights, sender)
+            for target in targets if rank == receiver else ():
+                target.copy_from(piece)
+
+
+def _places(table: Any) -> list[tuple[int, list[range]]]:
+    """Each shard's rank, with its rows and columns. Every rank holds all of a table that is not sharded."""
+    if not hasattr(table, "local_shards"):
+        return [(rank, [range(size) for size in table.shape]) for rank in range(dist.get_world_size())]
+    return [
+        (
+            shard.placement.rank(),
+            [range(at, at + size) for at, size in zip(shard.shard_offsets, shard.shard_sizes, strict=True)],
+        )
+        for shard in table.metadata().shards_metadata
+    ]
 
 
 def kept_columns(full: Sequence[EmbeddingBagConfig], pruned: Sequence[EmbeddingBagConfig]) -> list[int] | None:

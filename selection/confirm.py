@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fieldcut.selection.curve import Point
-from fieldcut.selection.verdict import METRICS, Difference, Tolerance
+from fieldcut.selection.verdict import SIGNS, Difference, Tolerance
 
 MAX_RETRAININGS = 3
 _NEAR_MISS = 3
@@ -48,7 +48,7 @@ def confirm_cut(
         if attempts and not good:
             index = min(index, middle if len(attempts) > 1 else (middle + bad) // 2)
         difference = retrain(points[index])
-        loss = -METRICS[tolerance.metric][1] * difference.delta
+        loss = -SIGNS[tolerance.metric] * difference.delta
         # Leave room for the interval that the test rows will give. A cut that loses nothing always clears.
         margin = min(max(difference.sample_margin() / math.sqrt(test_share), tolerance.loss / 2), tolerance.loss)
         attempts.append(Attempt(points[index].steps, loss, margin, loss + margin <= tolerance.loss))

@@ -32,13 +32,12 @@ class Difference:
     unseen: float = 0.0
 
     @classmethod
-    def of(cls, deltas: list[float], influence: Array, unseen: float) -> "Difference":
-        """`deltas` has one entry per seed, and `influence` one per independent draw."""
-        draws = len(influence)
-        error = math.sqrt(influence @ influence * draws / max(draws - 1, 1))
+    def of(cls, deltas: list[float], moments: Array) -> "Difference":
+        """`deltas` has one entry per seed, and `moments` are those of all the independent draws."""
+        draws, squares, down, up = moments.tolist()
+        error = math.sqrt(squares * draws / max(draws - 1, 1))
         deviation = float(np.std(deltas, ddof=1)) if len(deltas) > 1 else 0.0
-        down, up = (float(np.sum(np.maximum(sign * influence, 0) ** 3)) for sign in (-1, 1))
-        return cls(float(np.mean(deltas)), error, draws, deviation, len(deltas), (down, up), unseen)
+        return cls(float(np.mean(deltas)), error, int(draws), deviation, len(deltas), (down, up))
 
     def sample_margin(self, tail: float = TAIL) -> float:
         """By Student's t, which holds only if the sample has every kind of row that matters."""
@@ -84,3 +83,11 @@ class Difference:
         scale = (cube + self.unseen**3) / variance
         shape = variance / scale**2
         return scale * (float(gammainccinv(shape, _TAIL_USED * tail)) - shape)
+
+
+def moments_of(influence: Array) -> Array:
+    """The sums that a `Difference` needs of some draws' influences. Those of other draws can be added."""
+    squares = influence**2
+    return np.array(
+        [len(influence), squares.sum(), squares @ np.maximum(-influence, 0), squares @ np.maximum(influence, 0)]
+    )

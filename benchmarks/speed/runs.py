@@ -57,7 +57,9 @@ def peer(script, *arguments):
 def reading(prepared, batch_size):
     """In the environment that fieldcut's workers get."""
     command = [sys.executable, "-m", "benchmarks.speed.reading", prepared, batch_size]
-    return json.loads(timed(command, env=worker_environment(1, 1, dict(os.environ)))[2].splitlines()[-1])["rows_per_second"]
+    return json.loads(timed(command, env=worker_environment(1, 1, dict(os.environ)))[2].splitlines()[-1])[
+        "rows_per_second"
+    ]
 
 
 def fieldcut(command, folder, *keys):

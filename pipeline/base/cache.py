@@ -24,9 +24,13 @@ class Cache:
         """Where the entry with this key is, or will be."""
         return self._shelf(shelf) / digest(_ENCODING_VERSION, key)
 
+    @property
+    def scratch_folder(self) -> Path:
+        return self._shelf("scratch")
+
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        folder = self._shelf("scratch") / uuid.uuid4().hex
+        folder = self.scratch_folder / uuid.uuid4().hex
         folder.mkdir(parents=True)
         try:
             yield folder

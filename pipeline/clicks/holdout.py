@@ -1,7 +1,10 @@
-"""Validation or test rows, and a network's scores for them, gathered from all ranks in one fixed order."""
+"""Rows that a network is scored on: validation rows, which every rank holds, and test rows, which none does."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -9,13 +12,23 @@ import torch
 
 from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.network import ClickNetwork
-from fieldcut.pipeline.data.fields.times import day_names
-from fieldcut.pipeline.data.sources.values import Array, segment_names
+from fieldcut.pipeline.clicks.scored_rows import in_parts, with_scores
+from fieldcut.pipeline.data.sources.values import Array
+from fieldcut.pipeline.data.splits.split import AT_RANDOM
 from fieldcut.pipeline.data.stream.batches import Batch, Loader
-from fieldcut.pipeline.data.stream.pieces import SEGMENT
+from fieldcut.pipeline.data.stream.lanes import Lanes
+from fieldcut.pipeline.data.stream.pieces import EncodedSplit
+from fieldcut.pipeline.runtime.buckets import BUCKET_ROWS
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.replay import Replayed
-from fieldcut.selection.metrics import summarise
+from fieldcut.selection.comparison import tally
+from fieldcut.selection.metrics import row_losses
+from fieldcut.selection.scored import Parts
+from fieldcut.selection.tally import Tally
+
+Predict = Callable[[Batch], torch.Tensor]
+# Gives a model's scores of the test rows from one number up to another.
+StoredScores = Callable[[int, int], Array]
 
 
 class Holdout:
@@ -27,15 +40,13 @@ class Holdout:
         self.numbers = self._lanes.order.leading(limit or encoded.rows)
         starts = np.cumsum([0, *(rows for _, rows in encoded.files)])
         of_files = np.split(self.numbers, np.searchsorted(self.numbers, starts[1:-1]))
-        files = zip(encoded.read(dataset.folder, ["label", "weight", *dataset.extras]), of_files, starts, strict=False)
-        rows = pa.concat_tables(table.take(numbers - start) for table, numbers, start in files)
-        self.labels = rows["label"].to_numpy()
-        self.weights = rows["weight"].to_numpy() * np.where(self.labels > 0, 1.0, self._negative_weight)
-        self.groups = rows["group"].to_numpy() if "group" in dataset.extras else None
-        self.days = day_names(rows["day"].to_numpy()) if "day" in dataset.extras else None
-        self.segments = {
-            name.removeprefix(SEGMENT): segment_names(rows[name]) for name in dataset.extras if name.startswith(SEGMENT)
-        }
+        columns = ["label", "weight", *{"group"}.intersection(dataset.extras)]
+        files = zip(encoded.read(dataset.folder, columns), of_files, starts, strict=False)
+        rows = _corrected(
+            pa.concat_tables(table.take(numbers - start) for table, numbers, start in files), self._negative_weight
+        )
+        self.labels, self.weights = rows["label"].to_numpy(), rows["weight"].to_numpy()
+        self.groups = rows["group"].to_numpy() if "group" in columns else None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -49,25 +60,103 @@ class Holdout:
 
     def scorer(self, network: ClickNetwork) -> Callable[[], Array]:
         """Gives the network's scores for all the rows, as its weights then stand."""
-        replays = network.obstacle_to_replay is None
-        predict: Replayed[Batch] | None = (
-            Replayed(lambda batch: network.predict(batch.features, len(batch.labels)), "Scoring") if replays else None
-        )
-        return functools.partial(self._score, network, self.loader(network, steady=replays), predict)
-
-    def _score(self, network: ClickNetwork, loader: Loader, replayed: Callable[[Batch], torch.Tensor] | None) -> Array:
-        # Small tensors kept per batch would pin the large ones freed between them.
-        device, done = self._world.device, 0
-        most = -(-len(self) // len(self._lanes.order.lanes)) * len(self._lanes.order.lanes_of(self._world.rank))
-        numbers, scores = (torch.empty(most, dtype=dtype, device=device) for dtype in (torch.int64, torch.float64))
-        for batch in loader.batches(self._world.size * network.scoring_rows, stop=self._limit):
-            rows = slice(done, done := done + len(batch.labels))
-            scores[rows] = replayed(batch) if replayed else network.predict(batch.features, len(batch.labels))
-            numbers[rows] = batch.row_keys
-        ordered = np.empty(len(self))
-        for of_rank in self._world.gather((numbers[:done].cpu().numpy(), scores[:done].cpu().numpy())):
-            ordered[np.searchsorted(self.numbers, of_rank[0])] = of_rank[1]
-        return ordered
+        loader = self.loader(network, steady=network.obstacle_to_replay is None)
+        return functools.partial(self._score, network, loader, _predictor(network))
 
     def metrics(self, scores: Array) -> dict[str, float | None]:
-        return summarise(self.labels, scores, self.weights, self.groups)
+        return Tally.of(self.labels, scores, self.weights, self.groups).summary(self.groups is not None)
+
+    def _score(self, network: ClickNetwork, loader: Loader, predict: Predict) -> Array:
+        ordered = np.empty(len(self))
+        for numbers, scores in self._world.gather(_own_scores(network, self._lanes, loader, predict, len(self))):
+            ordered[np.searchsorted(self.numbers, numbers)] = scores
+        return ordered
+
+
+class StreamedHoldout:
+    """All the test rows. A rank holds only a bounded stretch of them at a time, with its scores."""
+
+    def __init__(self, dataset: Dataset, world: World, room: int, scratch: Path) -> None:
+        self._dataset, self._split, self._world, self._scratch = dataset, dataset.splits["test"], world, scratch
+        # Rows stay on the device only if they are all one stretch.
+        self._lanes = functools.lru_cache(1)(lambda number: self._lanes_of(number, room))
+        self._stretches = _stretches(self._split, BUCKET_ROWS * world.size)
+
+    def __len__(self) -> int:
+        return self._split.rows
+
+    def score(self, network: ClickNetwork) -> Iterator[tuple[int, Array]]:
+        """This rank's runs of neighbouring rows: the number of each one's first row, and their scores."""
+        predict, steady = _predictor(network), network.obstacle_to_replay is None
+        for number, (first, stretch) in enumerate(self._stretches):
+            lanes = self._lanes(number)
+            loader = Loader(lanes, network.schema, network.tables.weighted, steady=steady)
+            numbers, scores = _own_scores(network, lanes, loader, predict, stretch.rows)
+            if len(numbers):
+                yield first + int(numbers.min()), scores[np.argsort(numbers)]
+
+    def scored(self, full: Sequence[StoredScores], pruned: Sequence[StoredScores]) -> Parts:
+        def chunk(first: int, stretch: EncodedSplit) -> pa.Table:
+            sides = ([scores(first, first + stretch.rows) for scores in side] for side in (full, pruned))
+            return with_scores(self._read(stretch, self._dataset.extras), first + np.arange(stretch.rows), *sides)
+
+        chunks = itertools.starmap(chunk, self._world.share(_stretches(self._split, BUCKET_ROWS)))
+        return in_parts(chunks, len(self), self._dataset.split != AT_RANDOM, self._scratch, self._world)
+
+    def metrics(self, scores: StoredScores) -> dict[str, float | None]:
+        return tally(self.scored([scores], []))[0].summary("group" in self._dataset.extras)
+
+    def logloss(self, scores: StoredScores) -> float:
+        """For one rank to work out alone."""
+        loss = weight = 0.0
+        for first, stretch in _stretches(self._split, BUCKET_ROWS):
+            labels, weights = (column.to_numpy() for column in self._read(stretch, []).columns)
+            loss += weights @ row_losses(labels, scores(first, first + stretch.rows))
+            weight += weights.sum()
+        return loss / weight
+
+    def _read(self, stretch: EncodedSplit, extras: Sequence[str]) -> pa.Table:
+        rows = pa.concat_tables(stretch.read(self._dataset.folder, ["label", "weight", *extras]))
+        return _corrected(rows, self._dataset.negative_weights["test"])
+
+    def _lanes_of(self, number: int, room: int) -> Lanes:
+        only = dataclasses.replace(self._dataset, splits={"test": self._stretches[number][1]})
+        return only.lanes("test", self._world, room if len(self._stretches) == 1 else 0)
+
+
+def _stretches(split: EncodedSplit, rows: int) -> list[tuple[int, EncodedSplit]]:
+    """Neighbouring files with about this many rows together, after the number of their first row."""
+    starts, found = np.cumsum([0, *(size for _, size in split.files)]).tolist(), []
+    for _, group in itertools.groupby(range(len(split.files)), lambda file: starts[file] // rows):
+        files = list(group)
+        first, stop = files[0], files[-1] + 1
+        found.append(
+            (starts[first], EncodedSplit(split.files[first:stop], split.block_rows, starts[stop] - starts[first]))
+        )
+    return found
+
+
+def _corrected(rows: pa.Table, negative_weight: float) -> pa.Table:
+    weights = rows["weight"].to_numpy() * np.where(rows["label"].to_numpy() > 0, 1.0, negative_weight)
+    return rows.set_column(rows.column_names.index("weight"), "weight", pa.array(weights))
+
+
+def _predictor(network: ClickNetwork) -> Predict:
+    def predict(batch: Batch) -> torch.Tensor:
+        return network.predict(batch.features, len(batch.labels))
+
+    return Replayed(predict, "Scoring") if network.obstacle_to_replay is None else predict
+
+
+def _own_scores(
+    network: ClickNetwork, lanes: Lanes, loader: Loader, predict: Predict, rows: int
+) -> tuple[Array, Array]:
+    """The numbers and the scores of this rank's share of the leading `rows`."""
+    # Small tensors kept per batch would pin the large ones freed between them.
+    world, done = network.world, 0
+    most = -(-rows // len(lanes.order.lanes)) * len(lanes.order.lanes_of(world.rank))
+    numbers, scores = (torch.empty(most, dtype=dtype, device=world.device) for dtype in (torch.int64, torch.float64))
+    for batch in loader.batches(world.size * network.scoring_rows, stop=rows):
+        own = slice(done, done := done + len(batch.labels))
+        scores[own], numbers[own] = predict(batch), batch.row_keys
+    return numbers[:done].cpu().numpy(), scores[:done].cpu().numpy()

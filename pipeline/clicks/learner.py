@@ -17,6 +17,7 @@ from fieldcut.pipeline.clicks.network import ClickNetwork
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.stream.batches import Batch, Loader
 from fieldcut.pipeline.data.stream.lanes import Lanes
+from fieldcut.pipeline.runtime.memory import Cluster, Needs
 from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.learner import CPU_BATCH_LIMIT, Learner, Steps, default_batch_size
@@ -29,6 +30,14 @@ from fieldcut.selection.selector import Selector
 _MIN_INTERVAL, _MAX_INTERVAL = 20, 2000
 # A GPU's default batch has at most this many bags of ids.
 _GPU_BATCH_BAGS = 2**20
+# The sample that shows which rows of a large table are frequent.
+_SAMPLED_ROWS, _SAMPLED_IDS = 2**19, 2**23
+
+
+def click_batch_size(rows: int, fields: int, device_type: str) -> int:
+    """The default."""
+    gpu_limit = 1 << max(_GPU_BATCH_BAGS // fields, CPU_BATCH_LIMIT).bit_length() - 1
+    return default_batch_size(rows, gpu_limit if device_type == "cuda" else CPU_BATCH_LIMIT)
 
 
 class ClickLearner(Learner):
@@ -36,16 +45,24 @@ class ClickLearner(Learner):
 
     network: ClickNetwork
 
-    def __init__(self, dataset: Dataset, lanes: Lanes, schema: Schema, job: ClickJob, seed: int, world: World) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        lanes: Lanes,
+        schema: Schema,
+        job: ClickJob,
+        seed: int,
+        world: World,
+        needs: Needs,
+        cluster: Cluster | None = None,
+    ) -> None:
         settings, totals, rate = job.train, dataset.splits["train"], dataset.click_rate("train")
-        # The limit is that of all the fields, so that a cut trains as the full model does.
-        gpu_limit = 1 << max(_GPU_BATCH_BAGS // len(dataset.schema.fields), CPU_BATCH_LIMIT).bit_length() - 1
-        limit = gpu_limit if world.device.type == "cuda" else CPU_BATCH_LIMIT
-        super().__init__(
-            settings, totals.rows, settings.batch_size or default_batch_size(totals.rows, limit), seed, world.device
-        )
+        # It follows from all the fields, so that a cut trains as the full model does.
+        batch_size = settings.batch_size or click_batch_size(totals.rows, len(dataset.schema.fields), world.device.type)
+        super().__init__(settings, totals.rows, batch_size, seed, world.device)
         # One row's gradient shrinks with the batch. Until a row's gradients add up to the damping, it moves less.
-        tables = TableTraining(settings.table_learning_rate, settings.table_damping / self.batch_size, job.sharding)
+        damping = settings.table_damping / self.batch_size
+        tables = TableTraining(settings.table_learning_rate, damping, job.sharding, needs, cluster)
         model, weighted = dataclasses.asdict(job.model), dataset.weighted(schema)
         self.network = ClickNetwork(schema, model, math.log(rate / (1 - rate)), world, seed, tables, weighted=weighted)
         self._parameters = list(self.network.model.parameters())
@@ -59,8 +76,12 @@ class ClickLearner(Learner):
         # The network predicts the true rate. Clicks are this much likelier among the rows that downsampling left.
         self._sampling_shift = math.log(dataset.negative_weights["train"])
         self.validation_interval = min(max(-(-self.steps_per_epoch // 2), _MIN_INTERVAL), _MAX_INTERVAL)
-        # Averaging touches every table row, so with large tables it must be rare to stay a small part of the time.
-        rows = sum(table.num_embeddings for table in self.network.schema.all_tables)
+        self._dataset, self._averaged_rows = dataset, needs.averaged_rows(self.network.tables.configs)
+        # Averaging touches each averaged row and empties a GPU's cache of rows, so with many of those it must be rare.
+        cached = {place.table for place in self.network.tables.plan.placements if place.cached}
+        rows = sum(
+            c.num_embeddings if c.name in cached else self._averaged_rows[c.name] for c in self.network.tables.configs
+        )
         self.averaging_interval = max(8, 2 * rows // (self.batch_size * len(schema.fields)))
 
     @property
@@ -93,6 +114,29 @@ class ClickLearner(Learner):
     def epoch(self, number: int, skipped: int) -> Iterator[Batch]:
         return self._loader.batches(self.batch_size, (self.seed, number), skipped=skipped)
 
+    def frequent_rows(self) -> dict[str, torch.Tensor]:
+        """The commonest ids of some training rows, which are the same for any ranks and any seed."""
+        tables, schema = self.network.tables, self.network.schema
+        held = {shard.table for shard in tables.shards}
+        sampled = [c for c in tables.configs if c.name in held and 0 < self._averaged_rows[c.name] < c.num_embeddings]
+        if not sampled:
+            return {}
+        lanes = self._dataset.lanes("train", World.alone(), 0)
+        lookups = sum(self._dataset.profile[name].lookups for name in schema.fields)
+        seen: dict[str, list[torch.Tensor]] = {name: [] for config in sampled for name in config.feature_names}
+        stop = min(int(_SAMPLED_IDS / max(lookups, 1)), _SAMPLED_ROWS)
+        for batch in Loader(lanes, schema, tables.weighted).batches(CPU_BATCH_LIMIT, stop=stop):
+            for name, ids in zip(batch.fields, batch.ids.split(batch.sizes), strict=True):
+                seen.get(name, []).append(ids.int())
+        frequent = {}
+        for config in sampled:
+            ids, counts = torch.cat([ids for name in config.feature_names for ids in seen[name]]).unique(
+                return_counts=True
+            )
+            commonest = counts.argsort(descending=True, stable=True)[: self._averaged_rows[config.name]]
+            frequent[config.name] = ids[commonest].sort().values.long()
+        return frequent
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         if self._pipelined:
@@ -111,8 +155,8 @@ class ClickLearner(Learner):
 
     def _pipeline(self) -> Pipelined:
         tables = self.network.tables
-        # Batch norm's statistics are per rank. Without the search for unused parameters, DDP would reorder its sums
-        # after the first step, and a resumed run would differ in the last digits.
+        # Batch norm's statistics are shared after each step instead. Without the search for unused parameters, DDP
+        # would reorder its sums after the first step, and a resumed run would differ in the last digits.
         wrapped = nn.parallel.DistributedDataParallel(
             self.network.model, broadcast_buffers=False, find_unused_parameters=True
         )

@@ -50,9 +50,7 @@ class ClickNetwork(Network):
 
     @property
     def scoring_rows(self) -> int:
-        """Rows per rank in a batch that is only scored. On a CPU, their embeddings should stay in the cache."""
-        bags, most = (2**20, 2**15) if self.world.device.type == "cuda" else (2**17, 2**12)
-        return min(max(bags // len(self.schema.fields) // 64 * 64, 256), most)
+        return scoring_rows(len(self.schema.fields), self.world.device.type)
 
     @property
     def obstacle_to_replay(self) -> str | None:
@@ -77,6 +75,12 @@ class ClickNetwork(Network):
     def predict(self, features: Any, rows: int) -> torch.Tensor:
         """Click probabilities, always in full precision so that every machine gives the same."""
         return self.head(self.tables(features, rows)).double().sigmoid()
+
+
+def scoring_rows(fields: int, device_type: str) -> int:
+    """Rows per rank in a batch that is only scored. On a CPU, their embeddings should stay in the cache."""
+    bags, most = (2**20, 2**15) if device_type == "cuda" else (2**17, 2**12)
+    return min(max(bags // fields // 64 * 64, 256), most)
 
 
 def schema_for(schema: Schema, model: Mapping[str, Any]) -> Schema:

@@ -46,11 +46,15 @@ def prepare(
     """
     given = Schema.load(Location.of(tables)) if tables else grow
     if not settings.locations():
-        settings = world.from_leader(lambda: demo_settings(settings, cache))
+        settings = world.machine.from_leader(lambda: demo_settings(settings, cache))
     if settings.path and (Location.of(settings.path) / MANIFEST).exists():
         return _open_prepared(settings, given)
     locations = settings.locations()
-    files = world.from_leader(lambda: {name: find_files(text, settings.pattern) for name, text in locations.items()})
+    files = world.machine.from_leader(
+        lambda: {name: find_files(text, settings.pattern) for name, text in locations.items()}
+    )
+    if len(set(world.gather(digest([[file.identity for file in found] for found in files.values()])))) > 1:
+        world = world.machine  # Each machine has a copy of its own, which only the encoded rows can show to be equal.
     sources = {name: Source(found, settings, cache, world) for name, found in files.items()}
     for split in sources.keys() & {"valid", "test"}:
         if shared := _same_files(sources, "train", split):
@@ -62,11 +66,10 @@ def prepare(
         given and (given.fingerprint, bool(grow)),
         settled,
     )
-    if not world.from_leader(entry.exists):
+    if not all(world.gather(entry.exists())):
         with cache.scratch() as scratch:
-            shared_scratch = world.from_leader(lambda: scratch)
-            dataset = _build(entry, sources, given, bool(grow), settled or {}, shared_scratch, cache, world)
-            world.from_leader(lambda: _store(dataset, entry, cache))
+            dataset = _build(entry, sources, given, bool(grow), settled or {}, scratch, cache, world)
+            world.machine.from_leader(lambda: _store(dataset, entry, cache))
     return Dataset.load(Location.of(entry))
 
 

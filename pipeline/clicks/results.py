@@ -2,39 +2,33 @@
 
 import dataclasses
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from fieldcut.configs.jobs import ToleranceSettings
-from fieldcut.selection.metrics import Array, calibration_bins, summarise
-from fieldcut.selection.verdict import Scored, Tolerance, judge
+from fieldcut.selection.scored import Parts
+from fieldcut.selection.tally import Tally
+from fieldcut.selection.verdict import Tolerance, judge
 
 
 def tolerance_of(settings: ToleranceSettings) -> Tolerance:
     return Tolerance(settings.tolerance, settings.metric, settings.calibration_tolerance)
 
 
-def judged(scored: Scored, tolerance: Tolerance, segments: Mapping[str, Array], days: Array | None) -> dict[str, Any]:
+def judged(parts: Parts, tallies: Sequence[Tally], tolerance: Tolerance) -> dict[str, Any]:
+    seeds, with_groups = len(parts.form.full), parts.form.groups is not None
     return {
-        "full": _quality(scored, scored.full),
-        "pruned": _quality(scored, scored.pruned),
-        "verdict": dataclasses.asdict(judge(scored, tolerance, segments, days)),
+        "full": _quality(tallies[:seeds], with_groups),
+        "pruned": _quality(tallies[seeds:], with_groups),
+        "verdict": dataclasses.asdict(judge(parts, tolerance, tallies)),
     }
 
 
-def _quality(scored: Scored, seeds: Sequence[Array]) -> dict[str, Any]:
+def _quality(seeds: Sequence[Tally], with_groups: bool) -> dict[str, Any]:
     """The first seed's metrics stand at the top, since `model/` is that seed's model."""
-    per_seed = [summarise(scored.labels, scores, scored.weights, scored.groups) for scores in seeds]
+    per_seed = [seed.summary(with_groups) for seed in seeds]
     mean = {
         name: None if value is None else statistics.fmean(metrics[name] or 0 for metrics in per_seed)
         for name, value in per_seed[0].items()
     }
-    bins = calibration_bins(seeds[0])
-    weight = np.bincount(bins, scored.weights)
-    calibration = {
-        name: (np.bincount(bins, scored.weights * values)[weight > 0] / weight[weight > 0]).tolist()
-        for name, values in (("predicted", seeds[0]), ("observed", scored.labels))
-    }
-    return per_seed[0] | {"mean": mean, "seeds": per_seed, "calibration": calibration}
+    return per_seed[0] | {"mean": mean, "seeds": per_seed, "calibration": seeds[0].calibration()}

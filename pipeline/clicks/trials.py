@@ -9,26 +9,27 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 
 from fieldcut.configs.cluster_settings import ShardingSettings
 from fieldcut.configs.jobs import ClickJob
 from fieldcut.configs.model_settings import ModelSettings
+from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.storage import Location, digest
 from fieldcut.pipeline.clicks.dataset import Dataset
-from fieldcut.pipeline.clicks.holdout import Holdout
+from fieldcut.pipeline.clicks.holdout import Holdout, StreamedHoldout
 from fieldcut.pipeline.clicks.learner import ClickLearner
+from fieldcut.pipeline.clicks.needs import Amounts, click_needs
 from fieldcut.pipeline.clicks.network import schema_for
 from fieldcut.pipeline.clicks.warm_start import warm_start
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.runtime import stopping
-from fieldcut.pipeline.runtime.planning import Cluster, resident_room
+from fieldcut.pipeline.runtime.memory import Cluster
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.fitting import Validation
 from fieldcut.pipeline.training.model_store import StoredModel, save_model
-from fieldcut.pipeline.training.trial_store import SCORES, Trial, TrialStore
+from fieldcut.pipeline.training.trial_store import Trial, TrialStore
 from fieldcut.selection import metrics
 
 # The share of one GPU's memory up to which each holds all the tables.
@@ -43,6 +44,8 @@ class Wanted(NamedTuple):
 
 
 class Trials:
+    """`full` is the largest model that will be trained. By default it has all the fields."""
+
     def __init__(
         self,
         dataset: Dataset,
@@ -51,20 +54,24 @@ class Trials:
         folders: Sequence[Location],
         keep_scores: bool = True,
         start: StoredModel | None = None,
+        cluster: Cluster | None = None,
+        full: Schema | None = None,
     ) -> None:
         self.dataset, self._job, self._world, self._keep_scores = dataset, job, world, keep_scores
-        self.store = TrialStore(folders, job.checkpoint_seconds, world)
-        self._folders = folders
-        self._table_bytes = sum(table.bytes for table in schema_for(dataset.schema, vars(job.model)).all_tables)
+        self.store = TrialStore(folders, job.checkpoint_seconds, Cache(job.cache), world)
+        self._folders, self._full = folders, full or dataset.schema
+        self._table_bytes = sum(table.bytes for table in schema_for(self._full, vars(job.model)).all_tables)
+        self._cluster, self._fitting = cluster or Cluster.of(world), set[str]()
+        self._needs = click_needs(self._full, Amounts.of(dataset), job, self._cluster)
         # On several ranks, one that also trains alone keeps rows twice.
-        room = resident_room(world, self._table_bytes // world.size) // min(world.size, 2)
+        room = self._needs.resident_room // min(world.size, 2)
         rooms = {
             name: room * split.rows // sum(each.rows for each in dataset.splits.values())
             for name, split in dataset.splits.items()
         }
         self._lanes = dataset.lanes("train", world, rooms["train"])
-        self.valid = Holdout(dataset, "valid", world, max(rooms["valid"], room // 4), job.train.validation_rows)
-        self.test = Holdout(dataset, "test", world, rooms["test"])
+        self.valid = Holdout(dataset, "valid", world, rooms["valid"], job.train.validation_rows)
+        self.test = StreamedHoldout(dataset, world, rooms["test"], Cache(job.cache).scratch_folder)
         self._start = start
 
     def of_model(self, model: ModelSettings) -> "Trials":
@@ -72,10 +79,13 @@ class Trials:
         other = copy.copy(self)
         vars(other).pop("_alone", None)
         other._job = dataclasses.replace(self._job, model=model)
+        other._needs = click_needs(self._full, Amounts.of(self.dataset), other._job, self._cluster)
         return other
 
     def learner(self, schema: Schema, seed: int) -> ClickLearner:
-        learner = ClickLearner(self.dataset, self._lanes, schema, self._job, seed, self._world)
+        learner = ClickLearner(
+            self.dataset, self._lanes, schema, self._job, seed, self._world, self._needs, self._cluster
+        )
         if self._start:
             warm_start(learner, self._start)
         return learner
@@ -88,7 +98,7 @@ class Trials:
         """With `spread`, each rank does whole trainings of its own. By default GPUs do so if the tables are small."""
         world = self._world
         if spread is None:
-            gpu_bytes = Cluster.of(world).gpu_bytes or 0
+            gpu_bytes = self._cluster.gpu_bytes or 0
             spread = self._job.sharding == ShardingSettings() and self._table_bytes < _SMALL_TABLES * gpu_bytes
         distinct = {
             self._key(each.schema, each.seed): each for each in sorted(wanted, key=lambda each: each.with_model)
@@ -108,7 +118,14 @@ class Trials:
     @functools.cached_property
     def _alone(self) -> "Trials":
         return Trials(
-            self.dataset, self._job, World.alone(self._world.device), self._folders, self._keep_scores, self._start
+            self.dataset,
+            self._job,
+            World.alone(self._world.device),
+            self._folders,
+            self._keep_scores,
+            self._start,
+            self._cluster.one_rank,
+            self._full,
         )
 
     def _key(self, schema: Schema, seed: int) -> str:
@@ -118,19 +135,22 @@ class Trials:
         """Whether stored scores are those of these rows in this order. Another release may have read them otherwise."""
         if not self._keep_scores:
             return True
-        return all(
-            len(scores := trial.scores[split]) == len(rows)
-            and np.isclose(
-                metrics.logloss(rows.labels, scores, rows.weights).value, trial.record[split]["logloss"], 1e-9
-            )
-            for split, rows in (("valid", self.valid), ("test", self.test))
-        )
+        if str(trial.folder) in self._fitting:
+            return True
+        valid, scores = self.valid, trial.scores["valid"]
+        if (len(scores), trial.test_rows) != (len(valid), len(self.test)):
+            return False
+        losses = [metrics.logloss(valid.labels, scores, valid.weights), self.test.logloss(trial.test_scores)]
+        fits = np.allclose(losses, [trial.record[split]["logloss"] for split in ("valid", "test")], 1e-9)
+        self._fitting |= {str(trial.folder)} if fits else set()
+        return fits
 
     def _validate(self, scores: Array) -> Validation:
         valid = self.valid
         if not np.isfinite(scores).all():
             return Validation(np.nan, "", {})
-        loss, auc = (metric(valid.labels, scores, valid.weights).value for metric in (metrics.logloss, metrics.auc))
+        loss = metrics.logloss(valid.labels, scores, valid.weights)
+        auc = metrics.auc(valid.labels, scores, valid.weights).value
         return Validation(loss, f"validation AUC {auc:.4f}", {"logloss": loss, "auc": auc})
 
     def _train(self, schema: Schema, seed: int, title: str, with_model: bool, place: Location) -> dict[str, Any]:
@@ -139,17 +159,17 @@ class Trials:
         score_valid = self.valid.scorer(network)
         training = self.store.fit(learner, lambda: self._validate(score_valid()), title, place)
         training["replayed_steps"] = learner.replayed_steps
-        scores = {"valid": score_valid()}
+        valid, trial = score_valid(), Trial(place, {})
         started = time.perf_counter()
-        scores["test"] = self.test.scorer(network)()
+        trial.save_scores(valid, self.test.score(network), self._world)
         predict_seconds = time.perf_counter() - started
         record: dict[str, Any] = {
-            "valid": self.valid.metrics(scores["valid"]),
-            "test": self.test.metrics(scores["test"]),
+            "valid": self.valid.metrics(valid),
+            "test": self.test.metrics(trial.test_scores),
             "training": training,
             "predict_rows_per_second": len(self.test) / predict_seconds,
             "optimizer_bytes": learner.optimiser_bytes(),
-            "plan": [dataclasses.asdict(placement) for placement in network.tables.placements],
+            "plan": [dataclasses.asdict(placement) for placement in network.tables.plan.placements],
         }
         if with_model:
             about = {"base_logit": network.base_logit, "reading": self.dataset.reading}
@@ -157,10 +177,12 @@ class Trials:
                 network,
                 about | {"expected": self.dataset.expected(network.schema)},
                 place / "model",
-                [state * learner.batch_size**2 for state in learner.accumulators()],
+                learner.accumulators(),
+                learner.batch_size,
             )
-        if self._keep_scores and self._world.leads:
-            (place / SCORES).write_bytes(safetensors.numpy.save(scores))
+        if not self._keep_scores:
+            trial.discard_scores(self._world)
+        self._fitting.add(str(place))
         say(
             f"Trained {title}: validation AUC {record['valid']['auc']:.4f}, "
             f"{training['epochs']:.1f} epochs, {training['seconds']:.1f} s"

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from fieldcut.pipeline.clicks.dataset import Dataset
-from fieldcut.pipeline.data.sources.values import Array
 
 
 def data_warnings(dataset: Dataset) -> list[str]:
     return [f"{name}: {flag}" for name, profile in dataset.profile.items() for flag in profile.flags]
 
 
-def model_warnings(subject: str, scores: Array, metrics: Mapping[str, Any]) -> list[str]:
-    if scores.std() < 1e-6:
+def model_warnings(subject: str, deviation: float, metrics: Mapping[str, Any]) -> list[str]:
+    """`deviation` is that of the model's scores."""
+    if deviation < 1e-6:
         return [f"{subject} gives every row the same score. Check the fields and the learning rates."]
     if (metrics["normalised_entropy"] or 0) >= 1:
         return [f"{subject} is no better than always predicting the click rate. Check the label and the fields."]

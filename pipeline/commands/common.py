@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 
 
 def load_data(job: PrepareJob, world: World, grow: Schema | None = None) -> Dataset:
-    """Each machine prepares its own copy, since a cache need not be shared."""
+    """The machines share the work, and each ends with all the encoded rows in its cache."""
     earlier = earlier_click_run(job, grow)
-    dataset = prepare(job.data, job.tables, Cache(job.cache), world.machine, grow, earlier.fields if earlier else None)
+    dataset = prepare(job.data, job.tables, Cache(job.cache), world, grow, earlier.fields if earlier else None)
     if len(set(world.gather(digest(dataset.schema.fingerprint, dataset.summary())))) > 1:
         raise FieldcutError("The machines read different data. Give them the same files, on shared storage.")
     dataset = dataclasses.replace(dataset, key=world.gather(earlier.key if earlier else dataset.key)[0])

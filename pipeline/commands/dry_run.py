@@ -1,4 +1,4 @@
-"""A dry run: the sharding plan, and on the machine at hand about how long the job will take."""
+"""A dry run: the plan, and on the machine at hand about how long the job will take."""
 
 import time
 
@@ -6,14 +6,17 @@ from fieldcut.configs.checks import parse_bytes
 from fieldcut.configs.jobs import ClickJob, SelectJob
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.storage import Location
+from fieldcut.pipeline.clicks.budgeting import plan_budget
 from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.learner import ClickLearner
+from fieldcut.pipeline.clicks.needs import Amounts, click_needs, exchanged_per_step, plan_clicks
 from fieldcut.pipeline.clicks.network import schema_for
 from fieldcut.pipeline.commands.common import load_data
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.report.plan import show_plan
 from fieldcut.pipeline.report.words import duration
-from fieldcut.pipeline.runtime.planning import Cluster, buildable, check_names, placements, plan_tables
+from fieldcut.pipeline.runtime.memory import Cluster, Needs
+from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.selection.confirm import MAX_RETRAININGS
 
@@ -24,20 +27,32 @@ _SEARCH_TRAININGS = 2
 
 def plan_elsewhere(job: ClickJob, world: World) -> None:
     """For the cluster that `nodes` and `resources` describe. With `tables`, it needs no data."""
-    schema = Schema.load(Location.of(job.tables)) if job.tables else load_data(job, world).schema
-    configs, resources = buildable(schema_for(schema, vars(job.model)).configs()), job.resources
-    check_names(job.sharding, configs)
-    gpu_bytes = int(parse_bytes("resources.gpu_memory", resources.gpu_memory, 0)) if resources.gpus else None
-    host_bytes = int(parse_bytes("resources.memory", resources.memory, 0))
-    cluster = Cluster(job.nodes, job.workers or resources.gpus or 1, host_bytes, gpu_bytes)
-    plan = plan_tables(configs, schema.weighted, cluster, job.sharding)
-    show_plan(placements(plan, configs), cluster)
+    dataset = None if job.tables else load_data(job, world)
+    schema = dataset.schema if dataset else Schema.load(Location.of(str(job.tables)))
+    if dataset and isinstance(job, SelectJob):
+        schema = plan_budget(dataset, job.budget, job.model)[0]
+    amounts, resources = Amounts.of(dataset) if dataset else Amounts.unknown(schema), job.resources
+    check_names(job.sharding, schema_for(schema, vars(job.model)).configs())
+    gpu_bytes = int(parse_bytes("resources.gpu_memory", resources.gpu_memory, 0)) if job.wanted_gpus else None
+    # Kubernetes grants the fewer bytes.
+    cluster = Cluster(job.nodes, job.workers or job.wanted_gpus or 1, resources.megabytes * 10**6, gpu_bytes)
+    _show_plans(schema, amounts, job, cluster)
     say("Dry run. Nothing was allocated or written.")
 
 
+def _show_plans(schema: Schema, amounts: Amounts, job: ClickJob, cluster: Cluster) -> Needs:
+    needs = click_needs(schema, amounts, job, cluster)
+    plan, batch_size = plan_clicks(schema, amounts, job, cluster, needs), amounts.batch_size(job, cluster)
+    show_plan(plan, exchanged_per_step(schema, amounts, job, plan), batch_size)
+    if cluster.size > 1 and getattr(job, "spread", None):
+        say("With spread=true, each rank also trains alone.")
+        _show_plans(schema, amounts, job, cluster.one_rank)
+    return needs
+
+
 def show_estimate(job: ClickJob, dataset: Dataset, schema: Schema, world: World, has_limits: bool = True) -> None:
-    learner = ClickLearner(dataset, dataset.lanes("train", world, 0), schema, job, job.seed, world)
-    show_plan(learner.network.tables.placements, Cluster.of(learner.network.world))
+    needs = _show_plans(schema, Amounts.of(dataset), job, Cluster.of(world))
+    learner = ClickLearner(dataset, dataset.lanes("train", world, 0), schema, job, job.seed, world, needs)
     times = [time.perf_counter() for _ in learner.steps(_WARM_UP_STEPS + _TIMED_STEPS)]
     epoch = (times[-1] - times[_WARM_UP_STEPS - 1]) / _TIMED_STEPS * learner.steps_per_epoch
     searches, trainings = 0, 1

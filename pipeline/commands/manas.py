@@ -3,6 +3,7 @@
 import dataclasses
 
 from fieldcut.configs.jobs import ManasJob
+from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.commands.migration import earlier_log_key
@@ -21,7 +22,7 @@ def run(job: ManasJob, world: World) -> None:
     with folder.claimed(dataset.key):
         result = folder.load(RESULT)
         if result is None:
-            store = TrialStore([folder.location], job.checkpoint_seconds, world)
+            store = TrialStore([folder.location], job.checkpoint_seconds, Cache(job.cache), world)
             trial = sequence_trial(dataset, job, store, f"{job.model.name}, seed {job.seed}", world, with_model=True)
             store.publish(trial)
             about = {"protocol": dataset.protocol, "model": job.model.name, "data": dataset.summary()}

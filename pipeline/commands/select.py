@@ -19,19 +19,19 @@ from fieldcut.pipeline.clicks.warnings import data_warnings, model_warnings
 from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.commands.dry_run import plan_elsewhere, show_estimate
 from fieldcut.pipeline.data.fields.schema import Schema
-from fieldcut.pipeline.data.splits.split import AT_RANDOM
 from fieldcut.pipeline.report.page import write_page
 from fieldcut.pipeline.report.terminal import show_selection
 from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.trial_store import Trial
+from fieldcut.selection.comparison import compare, tally
 from fieldcut.selection.confirm import Attempt, confirm_cut
 from fieldcut.selection.curve import Point, Search
 from fieldcut.selection.difference import Difference
 from fieldcut.selection.explain import explain_fields
 from fieldcut.selection.metrics import entropy
+from fieldcut.selection.scored import Scored
 from fieldcut.selection.tables import Cut
-from fieldcut.selection.verdict import METRICS, Scored, compare
 
 _SEARCH = "search.json"
 _SEARCH_FACTS = ("selector", "seconds", "training_seconds", "step_time_ratio", "gate_steps", "gates")
@@ -67,7 +67,7 @@ class Selection:
         self._search_key = digest(dataset.key, self.schema.fingerprint)
         earlier = [Location.of(job.from_run)] if job.from_run else []
         self._earlier_search = self._load_search(earlier[0]) if earlier else None
-        self.trials = Trials(dataset, job, world, [folder.location, *earlier])
+        self.trials = Trials(dataset, job, world, [folder.location, *earlier], full=self.schema)
 
     def carry_out(self) -> dict[str, Any]:
         job, costs, seeds = self._job, self._costs, range(self._job.seed, self._job.seed + self._job.verdict.seeds)
@@ -121,7 +121,7 @@ class Selection:
             if trials:
                 result[name]["valid"] = [trial.record["valid"] for trial in trials]
                 result["warnings"] += model_warnings(
-                    f"The {name} model", trials[0].scores["valid"], trials[0].record["valid"]
+                    f"The {name} model", trials[0].scores["valid"].std(), trials[0].record["valid"]
                 )
         if pruned:
             self.trials.store.publish(pruned[0])
@@ -164,7 +164,7 @@ class Selection:
         def retrain(point: Point) -> Difference:
             pruned = self._train(search.cut_at(point.steps, self._costs), seed, with_model=True).scores["valid"]
             scored = Scored(valid.labels, valid.weights, [full], [pruned], valid.groups)
-            return compare(scored.take(unused), METRICS[tolerance.metric][0])
+            return compare(scored.take(unused), tolerance.metric)
 
         base_entropy = entropy(self._dataset.click_rate("valid"))
         return confirm_cut(
@@ -172,14 +172,8 @@ class Selection:
         )
 
     def _judge(self, full: Sequence[Trial], pruned: Sequence[Trial], cut: Cut) -> dict[str, Any]:
-        test = self.trials.test
-        before, after = ([trial.scores["test"] for trial in trials] for trials in (full, pruned))
-        result = judged(
-            Scored(test.labels, test.weights, before, after, test.groups, self._dataset.split != AT_RANDOM),
-            tolerance_of(self._job.budget),
-            test.segments,
-            test.days,
-        )
+        parts = self.trials.test.scored(*([trial.test_scores for trial in side] for side in (full, pruned)))
+        result = judged(parts, tally(parts), tolerance_of(self._job.budget))
         if cut == Cut(tuple(self._costs.fields)) and not self.budget.limits:
             result["verdict"] |= {"outcome": "inconclusive", "blockers": ["no cut cleared the tolerance"], "needs": {}}
         if self._dataset.test_reused and result["verdict"]["outcome"] != "worse":

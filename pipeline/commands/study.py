@@ -6,6 +6,7 @@ from typing import Any
 
 from fieldcut.configs.derived import with_model
 from fieldcut.configs.jobs import SequenceStudyJob, StudyJob
+from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.commands.common import load_data
@@ -55,5 +56,5 @@ def run(job: StudyJob | SequenceStudyJob, world: World) -> None:
             world.from_leader(lambda: write_study_page(result, folder / "report.html"))
             folder.save(RESULT, result)
             show_tables(findings["tables"])
-        TrialStore([folder.location], job.checkpoint_seconds, world).tidy()
+        TrialStore([folder.location], job.checkpoint_seconds, Cache(job.cache), world).tidy()
     say(f"Report: {folder / 'report.html'}")

@@ -37,7 +37,7 @@ def run(job: TrainJob, world: World) -> None:
                 "embedding_bytes": embedding_bytes(configs),
                 "data": dataset.summary(),
                 "warnings": data_warnings(dataset)
-                + model_warnings("The model", trial.scores["valid"], trial.record["valid"]),
+                + model_warnings("The model", trial.scores["valid"].std(), trial.record["valid"]),
                 **folder.provenance(),
             }
             folder.save(RESULT, result)

@@ -1,10 +1,10 @@
 """Decide where each table goes, with TorchRec's planner. Nothing here allocates a table."""
 
 import dataclasses
-import os
+import itertools
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,60 +19,21 @@ from fieldcut import FieldcutError
 from fieldcut.configs.checks import suggest
 from fieldcut.configs.cluster_settings import SHARDING_TYPES, ShardingSettings
 from fieldcut.pipeline.base.storage import file_name
-from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.runtime.memory import GIB, Cluster, Needs, Placement, Plan, beside_tables
 from fieldcut.selection.sizes import padded_width
 from fieldcut.selection.tables import embedding_bytes, field_names
 
-# The averaged weights double the tables. On a CPU the best weights live in the same memory too.
-_RESERVED_SHARE = {"cuda": 0.55, "cpu": 0.7}
-_SURELY_FITS = 0.1
-_HOST_COPIES, _TABLE_COPIES, _CPU_RESIDENT_BYTES = 3, 3, 2**26
+# The shares of the free memory that the planner is offered in turn, since it knows nothing of the tables' state.
+_OFFERS = (0.7, 0.8, 0.88, 0.94, 1.0)
+# The planner takes the second where it expects that to be faster, and the GPU has room for the cache.
+_OFFLOADING = ("fused_uvm", "fused_uvm_caching")
 
 
-@dataclass(frozen=True)
-class Cluster:
-    """`workers` and `host_bytes` are per machine, and `gpu_bytes` per GPU. Without GPUs that is None."""
+class Sharder(EmbeddingBagCollectionSharder):
+    """TorchRec offers row-wise sharding only on GPUs, though it works on gloo too."""
 
-    nodes: int
-    workers: int
-    host_bytes: int
-    gpu_bytes: int | None
-
-    @classmethod
-    def of(cls, world: World) -> "Cluster":
-        """The smallest of the ranks' machines, so that all ranks come to the same plan, or the same refusal."""
-        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        gpu = torch.cuda.get_device_properties(world.device).total_memory if world.device.type == "cuda" else 0
-        hosts, gpus = zip(*world.gather((host, gpu)), strict=True)
-        return cls(world.nodes, world.size // world.nodes, min(hosts), min(gpus) or None)
-
-    @property
-    def size(self) -> int:
-        return self.nodes * self.workers
-
-    def __str__(self) -> str:
-        devices = f"GPU(s) of {self.gpu_bytes / 2**30:.0f} GiB" if self.gpu_bytes else "CPU worker(s)"
-        return f"{self.nodes} machine(s) with {self.host_bytes / 2**30:.0f} GiB and {self.workers} {devices}"
-
-
-@dataclass(frozen=True)
-class Placement:
-    """One table's place. `bytes_by_rank` counts its weights, which lie in host memory if it is `offloaded`."""
-
-    table: str
-    fields: list[str]
-    sharding: str
-    offloaded: bool
-    bytes_by_rank: dict[int, int]
-
-
-@dataclass(frozen=True)
-class Memory:
-    """One rank's bytes: of its tables alone, and with their copies."""
-
-    tables: int
-    gpu: int
-    host: int
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        return list(SHARDING_TYPES)
 
 
 def buildable(configs: Sequence[EmbeddingBagConfig]) -> list[EmbeddingBagConfig]:
@@ -107,64 +68,68 @@ def check_names(settings: ShardingSettings, configs: Sequence[EmbeddingBagConfig
 
 
 def plan_tables(
-    configs: Sequence[EmbeddingBagConfig], weighted: bool, cluster: Cluster, settings: ShardingSettings
-) -> Any:
-    """TorchRec's `ShardingPlan`. Raises FieldcutError if the tables do not fit."""
-    kind = "cuda" if cluster.gpu_bytes else "cpu"
-    topology = Topology(
-        world_size=cluster.size,
-        local_world_size=cluster.workers,
-        compute_device=kind,
-        hbm_cap=cluster.gpu_bytes,
-        ddr_cap=cluster.host_bytes // cluster.workers // (_HOST_COPIES if cluster.gpu_bytes else 1),
-    )
-    planner = EmbeddingShardingPlanner(
-        topology,
-        storage_reservation=FixedPercentageStorageReservation(_RESERVED_SHARE[kind]),
-        constraints={module_name(config.name): _constraints(config, cluster, settings) for config in configs},
-        debug=False,
-    )
-    try:
-        plan = planner.plan(collection(configs, weighted, torch.device("meta")), [EmbeddingBagCollectionSharder()])
-    except PlannerError:
-        largest = max(configs, key=lambda config: embedding_bytes([config]))
-        offload = f", set sharding.offload=[{largest.feature_names[0]}]" * bool(cluster.gpu_bytes)
-        raise FieldcutError(
-            f"{embedding_bytes(configs) / 2**30:.1f} GiB of tables do not fit on {cluster}, beside their averaged "
-            f"copy. The largest is that of '{largest.feature_names[0]}'. Shrink it{offload}, or use more memory."
-        ) from None
-    hosts = [memory.host for memory in memory_by_rank(placements(plan, configs), cluster)]
-    needed = max(sum(hosts[first : first + cluster.workers]) for first in range(0, cluster.size, cluster.workers))
-    if needed > cluster.host_bytes:
-        raise FieldcutError(
-            f"The tables do not fit on {cluster}: the best weights so far take {needed / 2**30:.1f} GiB of one "
-            "machine's own memory. Use more of it, or more machines; for a dry run, set resources.memory."
+    configs: Sequence[EmbeddingBagConfig], weighted: bool, cluster: Cluster, settings: ShardingSettings, needs: Needs
+) -> tuple[Plan, Any]:
+    """With TorchRec's `ShardingPlan`, which a lone rank needs only to place a table as the user said.
+
+    Raises FieldcutError if the job does not fit.
+    """
+    if cluster.size == 1 and settings == ShardingSettings():
+        whole = [Placement(c.name, c.feature_names, "table_wise", False, {0: embedding_bytes([c])}) for c in configs]
+        candidates: Iterable[tuple[list[Placement], Any]] = [(whole, None)]
+    else:
+        found = _sharding_plans(configs, weighted, cluster, settings, needs)
+        candidates = ((placements(sharding, configs), sharding) for sharding in found)
+    plan = None
+    for placed, sharding in candidates:
+        if (plan := Plan.of(configs, placed, cluster, needs)).fits:
+            return plan, sharding
+    raise _refusal(configs, cluster, needs, plan)
+
+
+def _sharding_plans(
+    configs: Sequence[EmbeddingBagConfig], weighted: bool, cluster: Cluster, settings: ShardingSettings, needs: Needs
+) -> Iterator[Any]:
+    """The roomiest first. On CPUs a table is split by rows only if it must be, since that is slower there."""
+    beside, tables = beside_tables(cluster, needs), collection(configs, weighted, torch.device("meta"))
+    host = max(cluster.host_bytes // cluster.workers - beside.host.total(), 1)
+    gpu = max((cluster.gpu_bytes or 0) - beside.gpu.total(), 1)
+    for may_split, offer in itertools.product([True] if cluster.gpu_bytes else [False, True], _OFFERS):
+        topology = Topology(
+            world_size=cluster.size,
+            local_world_size=cluster.workers,
+            compute_device=cluster.device_type,
+            hbm_cap=int(gpu * offer),
+            ddr_cap=int(host * offer),
         )
-    return plan
+        constraints = {module_name(c.name): _constraints(c, cluster, settings, may_split) for c in configs}
+        reservation = FixedPercentageStorageReservation(0)
+        planner = EmbeddingShardingPlanner(
+            topology, storage_reservation=reservation, constraints=constraints, debug=False
+        )
+        with suppress(PlannerError):
+            yield planner.plan(tables, [Sharder()])
 
 
-def place_whole(configs: Sequence[EmbeddingBagConfig], cluster: Cluster) -> list[Placement]:
-    """For a lone rank. The planner is asked only if the tables come near its limit."""
-    if embedding_bytes(configs) > _SURELY_FITS * min(cluster.gpu_bytes or cluster.host_bytes, cluster.host_bytes):
-        plan_tables(configs, True, cluster, ShardingSettings())
-    return [Placement(c.name, c.feature_names, "table_wise", False, {0: embedding_bytes([c])}) for c in configs]
-
-
-def resident_room(world: World, table_bytes: int) -> int:
-    """The bytes of encoded rows that a rank may keep. On a CPU the system's file cache holds more at little cost."""
-    if world.device.type != "cuda":
-        return _CPU_RESIDENT_BYTES
-    free = torch.cuda.get_device_properties(world.device).total_memory - _TABLE_COPIES * table_bytes
-    return max(free, 0) // 3
-
-
-def memory_by_rank(placed: Sequence[Placement], cluster: Cluster) -> list[Memory]:
-    """Beside the weights lies their average, and in host memory the best so far."""
-    held = {offloaded: Counter[int]() for offloaded in (False, True)}
-    for place in placed:
-        held[place.offloaded or not cluster.gpu_bytes].update(place.bytes_by_rank)
-    pairs = [(held[False][rank], held[True][rank]) for rank in range(cluster.size)]
-    return [Memory(on_gpu + on_host, 2 * on_gpu, on_gpu + _HOST_COPIES * on_host) for on_gpu, on_host in pairs]
+def _refusal(configs: Sequence[EmbeddingBagConfig], cluster: Cluster, needs: Needs, plan: Plan | None) -> FieldcutError:
+    """`plan` is the last that was tried, if the planner found any."""
+    beside = beside_tables(cluster, needs)
+    on_host = (
+        not cluster.gpu_bytes
+        or (plan.host_bytes if plan else cluster.workers * beside.host.total()) > cluster.host_bytes
+    )
+    ranks = [memory.host if on_host else memory.gpu for memory in (plan.memory if plan else [beside])]
+    parts = ", ".join(
+        f"{use.lower()} {size / GIB:.2f}" for use, size in max(ranks, key=Counter.total).most_common(5) if size
+    )
+    largest = max(configs, key=lambda config: embedding_bytes([config])).feature_names[0]
+    offload = "" if on_host else f", set sharding.offload=[{largest}]"
+    return FieldcutError(
+        f"{embedding_bytes(configs) / GIB:.1f} GiB of tables do not fit on {cluster}. "
+        f"A rank would hold, in GiB of {'host' if on_host else 'GPU'} memory{'' if plan else ' beside them'}: {parts}. "
+        f"Shrink the largest table, that of '{largest}'{offload}, lower train.batch_size, or use more memory "
+        "(resources.memory) or machines."
+    )
 
 
 def placements(plan: Any, configs: Sequence[EmbeddingBagConfig]) -> list[Placement]:
@@ -174,20 +139,20 @@ def placements(plan: Any, configs: Sequence[EmbeddingBagConfig]) -> list[Placeme
         by_rank = dict.fromkeys(place.ranks, 0 if place.sharding_spec else embedding_bytes([config]))
         for shard in place.sharding_spec.shards if place.sharding_spec else ():
             by_rank[shard.placement.rank()] += 4 * shard.shard_sizes[0] * shard.shard_sizes[1]
-        offloaded = "uvm" in place.compute_kernel
-        found.append(Placement(config.name, config.feature_names, place.sharding_type, offloaded, by_rank))
+        offloaded, cached = (place.compute_kernel in kernels for kernels in (_OFFLOADING, _OFFLOADING[1:]))
+        found.append(Placement(config.name, config.feature_names, place.sharding_type, offloaded, by_rank, cached))
     return found
 
 
-def _constraints(config: EmbeddingBagConfig, cluster: Cluster, settings: ShardingSettings) -> ParameterConstraints:
+def _constraints(
+    config: EmbeddingBagConfig, cluster: Cluster, settings: ShardingSettings, may_split: bool
+) -> ParameterConstraints:
     names = {config.name, *config.feature_names}
     named = [kind for kind in SHARDING_TYPES if names.intersection(getattr(settings, kind))]
     asked = named or [kind for kind in SHARDING_TYPES if "*" in getattr(settings, kind)]
     subject = f"The table of '{config.feature_names[0]}'"
     if len(asked) > 1:
         raise FieldcutError(f"{subject} is in both sharding.{asked[0]} and sharding.{asked[1]}. Remove it from one.")
-    if asked == ["row_wise"] and not cluster.gpu_bytes:
-        raise FieldcutError(f"{subject} cannot be row_wise on CPUs. Use table_wise, column_wise or data_parallel.")
     offloaded = bool(cluster.gpu_bytes and names.union("*").intersection(settings.offload))
     if asked == ["data_parallel"]:
         if offloaded:
@@ -195,5 +160,5 @@ def _constraints(config: EmbeddingBagConfig, cluster: Cluster, settings: Shardin
         return ParameterConstraints(asked, ["dense"])
     # Each column-wise shard keeps its own Adagrad state, so the split must not depend on the number of ranks.
     halves = config.embedding_dim // 2 if config.embedding_dim % 8 == 0 else config.embedding_dim
-    free = ["table_wise", "row_wise"] if cluster.gpu_bytes and cluster.size > 1 else ["table_wise"]
-    return ParameterConstraints(asked or free, ["fused_uvm" if offloaded else "fused"], min_partition=halves)
+    free = ["table_wise", "row_wise"] if may_split and cluster.size > 1 else ["table_wise"]
+    return ParameterConstraints(asked or free, list(_OFFLOADING) if offloaded else ["fused"], min_partition=halves)

@@ -1,12 +1,12 @@
 """Embedding tables behind one interface: sharded over the ranks by TorchRec, or whole on a lone one."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
@@ -14,16 +14,8 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from fieldcut.configs.cluster_settings import ShardingSettings
 from fieldcut.models.click_model import key_widths
-from fieldcut.pipeline.runtime.planning import (
-    Cluster,
-    buildable,
-    collection,
-    module_name,
-    place_whole,
-    placements,
-    plan_tables,
-    renamed,
-)
+from fieldcut.pipeline.runtime.memory import Cluster, Needs, are_small
+from fieldcut.pipeline.runtime.planning import Sharder, buildable, collection, module_name, plan_tables, renamed
 from fieldcut.pipeline.runtime.whole_tables import WholeTables
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.selection.shards import Shard, local_shards, table_name, tables_of
@@ -31,11 +23,13 @@ from fieldcut.selection.shards import Shard, local_shards, table_name, tables_of
 
 @dataclass(frozen=True)
 class TableTraining:
-    """The tables' row-wise Adagrad, and their places."""
+    """The tables' row-wise Adagrad, and what decides their places. By default, `cluster` is that of the world."""
 
     learning_rate: float = 0.0
     eps: float = 1.0
     sharding: ShardingSettings = field(default_factory=ShardingSettings)
+    needs: Needs = field(default_factory=Needs)
+    cluster: Cluster | None = None
 
 
 class Tables:
@@ -57,12 +51,19 @@ class Tables:
         )
         self.sharded: Any = None
         self.replicas: list[torch.nn.Parameter] = []
-        if world.size > 1 or (world.has_group and settings.sharding != ShardingSettings()):
-            self._shard(world, settings)
+        self._caches_rows = False
+        if not are_small(self.configs):
+            gc.collect()  # An earlier network lies in reference cycles, so its tables would still be there.
+        sharding = settings.sharding if world.has_group else ShardingSettings()
+        cluster = settings.cluster or Cluster.of(world)
+        self.plan, places = world.from_leader(
+            lambda: plan_tables(self.configs, weighted, cluster, sharding, settings.needs)
+        )
+        if places:
+            self._shard(places, world, settings)
         else:
-            self.placements = place_whole(self.configs, Cluster.of(world)) if training else []
             self._whole = WholeTables(self.configs, world.device, settings.learning_rate, settings.eps)
-        self.shards = [
+        self._shards = [
             shard
             for name, table in self.state().items()
             for shard in (local_shards(name, table) if self.sharded else [Shard(name, 0, 0, table)])
@@ -72,6 +73,21 @@ class Tables:
                 f"embedding_bags.{module_name(shard.table)}.weight" for shard in self.shards if shard.replicated
             }
             self.replicas = [parameter for name, parameter in self.sharded.named_parameters() if name in replicated]
+
+    @property
+    def shards(self) -> list[Shard]:
+        """This rank's."""
+        self.settle()
+        return self._shards
+
+    def settle(self) -> None:
+        """Write back and forget the rows that a GPU has cached, so that the shards can be read or changed."""
+        if self._caches_rows:
+            self._caches_rows = False
+            for lookup in self.sharded.module._lookups:
+                lookup = getattr(lookup, "module", lookup)  # That of replicated tables is wrapped in DDP.
+                lookup.flush()
+                lookup.purge()
 
     def __call__(self, features: KeyedJaggedTensor, rows: int) -> KeyedTensor:
         """The first `rows` rows, pooled, in the order of the configs."""
@@ -109,13 +125,12 @@ class Tables:
             for name, state in states
         }
 
-    def _shard(self, world: World, training: TableTraining) -> None:
-        plan = plan_tables(self.configs, self.weighted, Cluster.of(world), training.sharding)
-        plan = world.from_leader(lambda: plan)
+    def _shard(self, plan: Any, world: World, training: TableTraining) -> None:
         fused = {"learning_rate": training.learning_rate, "eps": training.eps}
-        sharder = EmbeddingBagCollectionSharder(fused_params=fused | {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD})
-        self.placements = placements(plan, self.configs)
+        sharder = Sharder(fused_params=fused | {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD})
         module = collection(self.configs, self.weighted, torch.device("meta"))
         self.sharded = DistributedModelParallel(
             module, device=world.device, plan=plan, sharders=[sharder], init_data_parallel=False
         )
+        if any(place.cached for place in self.plan.placements):
+            self.sharded.module.register_forward_hook(lambda *_: setattr(self, "_caches_rows", True))

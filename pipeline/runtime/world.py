@@ -1,10 +1,12 @@
 """This process's place among the ranks, and how they share work and results."""
 
-from collections.abc import Callable, Sequence
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -75,6 +77,35 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value, self.objects)
         return values
+
+    def add_up(self, arrays: Sequence[np.ndarray]) -> None:
+        """Replace each array of floats by its sum over the ranks."""
+        if self.size > 1:
+            flat = np.concatenate([array.ravel() for array in arrays])
+            dist.all_reduce(torch.from_numpy(flat), group=self.objects)
+            for array, summed in zip(arrays, np.split(flat, np.cumsum([each.size for each in arrays])), strict=False):
+                array[...] = summed.reshape(array.shape)
+
+    def exchange(self, for_ranks: Sequence[T]) -> list[T]:
+        """Send each rank its value. Returns what each of them sent to this one."""
+        if self.size == 1:
+            return list(for_ranks)
+        messages = [pickle.dumps(value) for value in for_ranks]
+        sent, received = torch.tensor(list(map(len, messages))), torch.zeros(self.size, dtype=torch.int64)
+        dist.all_to_all_single(received, sent, group=self.objects)
+        outgoing, incoming = (
+            torch.frombuffer(bytearray().join(messages), dtype=torch.uint8),
+            torch.empty(int(received.sum()), dtype=torch.uint8),
+        )
+        dist.all_to_all_single(incoming, outgoing, received.tolist(), sent.tolist(), group=self.objects)
+        return [pickle.loads(message.numpy().data) for message in incoming.split(received.tolist())]
+
+    def deliver(self, rounds: Iterable[Mapping[int, T]]) -> Iterator[T]:
+        """Each round maps ranks to a value for them. Yields the values that arrive, until no rank has a round left."""
+        rounds = iter(rounds)
+        while any(self.gather((own := next(rounds, None)) is not None)):
+            arrived = self.exchange([(own or {}).get(rank) for rank in range(self.size)])
+            yield from (value for value in arrived if value is not None)
 
     def from_leader(self, compute: Callable[[], T]) -> T:
         """Compute on rank 0 alone. The others wait, and get its result."""

@@ -13,6 +13,7 @@ from fieldcut.models.sequence.losses import pairwise_loss, softmax_loss
 from fieldcut.models.sequence.sequence_model import History
 from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, NULL_ID
 from fieldcut.pipeline.data.sources.hashing import mix
+from fieldcut.pipeline.runtime.memory import Needs
 from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.runtime.world import World
@@ -40,7 +41,8 @@ class SequenceLearner(Learner):
         self._ensemble = settings.ensemble
         # TorchRec has no fused Adam on a CPU, and the paper's decays the whole table at every step.
         sharding = ShardingSettings(data_parallel=["*"]) if settings.optimiser == "adam" else job.sharding
-        tables = TableTraining(settings.table_learning_rate, settings.table_damping / self.batch_size, sharding)
+        needs = Needs(epochs=settings.epochs, averages=bool(settings.averaging))
+        tables = TableTraining(settings.table_learning_rate, settings.table_damping / self.batch_size, sharding, needs)
         self.network = SequenceNetwork(dataset.vocabulary, dataclasses.asdict(job.model), world, seed, tables)
         check_names(job.sharding, self.network.tables.configs)
         named = self.network.model.named_parameters()

@@ -22,7 +22,7 @@ from fieldcut.pipeline.data.sources.files import find_files
 from fieldcut.pipeline.data.sources.hashing import hash_text, mix
 from fieldcut.pipeline.data.stream.lanes import Lanes
 from fieldcut.pipeline.data.stream.pieces import EncodedSplit, write_shuffled
-from fieldcut.pipeline.runtime.planning import resident_room
+from fieldcut.pipeline.runtime.memory import Cluster, resident_room
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.demo import demo_log_settings
 from fieldcut.pipeline.sequences.protocols import NAMES, periods
@@ -53,7 +53,7 @@ class LogDataset:
             self.splits[split],
             pq.read_schema(first_file.path).names,
             world,
-            resident_room(world, table_bytes) // len(SPLITS),
+            resident_room(Cluster.of(world), 3 * table_bytes) // len(SPLITS),
         )
 
     def summary(self) -> dict[str, Any]:

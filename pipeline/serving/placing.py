@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from fieldcut.pipeline.data.fields.schema import Schema
-from fieldcut.pipeline.runtime.planning import Cluster
+from fieldcut.pipeline.runtime.memory import Cluster
 from fieldcut.pipeline.runtime.world import World
 
 T = TypeVar("T")

@@ -15,8 +15,9 @@ from fieldcut.pipeline.clicks.network import ClickNetwork, click_settings
 from fieldcut.pipeline.runtime.planning import buildable, module_name, renamed
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.model_store import MANIFEST, StoredModel, write_tensors
+from fieldcut.pipeline.training.tiles import Tile
 
-_DENSE = "dense.safetensors"
+_DENSE, _PARTS = "dense.safetensors", ("weight", "scale_and_bias")
 # An unsharded collection calls a function of torch's that logs a warning about its own name.
 logging.getLogger("torch.fx._symbolic_trace").addFilter(lambda record: "is_fx_tracing" not in record.getMessage())
 
@@ -31,14 +32,11 @@ class QuantisedTables:
 
         self.configs = buildable(configs)
         self._keys = [key for keys in get_embedding_names_by_table(self.configs) for key in keys]
-        files = {entry["table"]: stored.read(entry["file"], entry["sha256"]) for entry in stored.manifest["shards"]}
         self._module = EmbeddingBagCollection(
             [dataclasses.replace(config, data_type=DataType.INT8) for config in renamed(self.configs)],
             stored.schema.weighted,
             device,
-            table_name_to_quantized_weights={
-                module_name(name): (file["weight"], file["scale_and_bias"]) for name, file in files.items()
-            },
+            table_name_to_quantized_weights={module_name(c.name): _load(stored, c) for c in self.configs},
             # By default rows are padded to 16 bytes, which a GPU's kernel needs.
             row_alignment=1 if device.type == "cpu" else 16,
         )
@@ -46,6 +44,20 @@ class QuantisedTables:
     def __call__(self, features: KeyedJaggedTensor, rows: int) -> KeyedTensor:
         pooled = self._module(features)
         return KeyedTensor(self._keys, pooled.length_per_key(), pooled.values()[:rows])
+
+
+def _load(stored: StoredModel, config: Any) -> tuple[torch.Tensor, ...]:
+    """A table's files hold its rows in order."""
+    wholes, done = (
+        [torch.empty(config.num_embeddings, size, dtype=torch.uint8) for size in (config.embedding_dim, 4)],
+        0,
+    )
+    for entry in (entry for entry in stored.manifest["shards"] if entry["table"] == config.name):
+        file = stored.read(entry["file"], entry["sha256"])
+        rows = slice(done, done := done + len(file["weight"]))
+        for whole, part in zip(wholes, _PARTS, strict=True):
+            whole[rows] = file[part]
+    return tuple(wholes)
 
 
 def load_quantised(stored: StoredModel, world: World, allow: str | None) -> ClickNetwork:
@@ -66,11 +78,13 @@ def save_quantised(network: ClickNetwork, stored: StoredModel, folder: Location)
 
     shards = []
     for shard in network.tables.shards:
-        holder, quantised = nn.ModuleDict({"table": nn.Embedding.from_pretrained(shard.weights)}), dict[str, Any]()
-        quantize_state_dict(holder, quantised, {"table": DataType.INT8})
-        file = f"tables/{file_name(shard.table)}.safetensors"
-        sha256 = write_tensors(dict(zip(("weight", "scale_and_bias"), quantised["table"], strict=True)), folder / file)
-        shards.append({"table": shard.table, "file": file, "sha256": sha256})
+        for piece in Tile.of(shard.table, shard.weights).pieces():
+            holder, quantised = nn.ModuleDict({"table": nn.Embedding.from_pretrained(piece.open())}), dict[str, Any]()
+            quantize_state_dict(holder, quantised, {"table": DataType.INT8})
+            first = piece.corner[0]
+            file = f"tables/{file_name(shard.table)}{f'@{first}' if first else ''}.safetensors"
+            sha256 = write_tensors(dict(zip(_PARTS, quantised["table"], strict=True)), folder / file)
+            shards.append({"table": shard.table, "file": file, "sha256": sha256})
     network.schema.save(folder / "schema.yaml")
     (stored.folder / _DENSE).copy_to(folder / _DENSE)
     changed = {"id": digest(stored.manifest["id"], "int8"), "quantised": "int8", "shards": shards}

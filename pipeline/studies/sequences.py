@@ -13,6 +13,7 @@ from fieldcut.configs.derived import with_model
 from fieldcut.configs.jobs import ManasJob, SequenceStudyJob
 from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
 from fieldcut.models.sequence.expression_model import ExpressionModel
+from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.run_folder import RunFolder
 from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID
 from fieldcut.pipeline.runtime.sharding import TableTraining
@@ -33,7 +34,11 @@ class SequenceLab:
     """Each of `models=` is a model's name, with any keys of its own: `sasrec model.blocks=2 train.epochs=5`."""
 
     def __init__(self, job: SequenceStudyJob, log_key: str, folder: RunFolder, world: World) -> None:
-        self.job, self.world, self._store = job, world, TrialStore([folder.location], job.checkpoint_seconds, world)
+        self.job, self.world, self._store = (
+            job,
+            world,
+            TrialStore([folder.location], job.checkpoint_seconds, Cache(job.cache), world),
+        )
         self.protocol, self._log_key = NAMES[job.data.protocol], log_key
 
     def models(self, default: Sequence[str]) -> dict[str, ManasJob]:

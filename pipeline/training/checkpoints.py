@@ -14,8 +14,9 @@ from fieldcut.pipeline.base.ownership import discard
 from fieldcut.pipeline.base.storage import Location, UnknownFormat, load_document, save_document
 from fieldcut.pipeline.runtime import stopping
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.training.averaging import WeightAverage, swapped
+from fieldcut.pipeline.training.averaging import WeightAverage
 from fieldcut.pipeline.training.learner import Learner
+from fieldcut.pipeline.training.tiles import Tile, tiles_of
 
 _MARKER = "checkpoint.json"
 CHECKPOINT_FILES = r"step-\d{12}/(checkpoint\.json|(live|average|best)/(\.metadata(\.tmp)?|__\d+_\d+\.distcp))"
@@ -35,7 +36,7 @@ class Checkpoints:
         return stopping.deferred()
 
     def after_step(
-        self, learner: Learner, average: WeightAverage, best: Sequence[torch.Tensor], progress: Callable[[], Any]
+        self, learner: Learner, average: WeightAverage, best: Sequence[Tile], progress: Callable[[], Any]
     ) -> None:
         if learner.step % _ASK_EVERY:
             return
@@ -47,18 +48,23 @@ class Checkpoints:
         if stop:
             raise stopping.Stopped
 
-    def restore(self, learner: Learner, average: WeightAverage, best: Sequence[torch.Tensor]) -> Any:
+    def restore(self, learner: Learner, average: WeightAverage, best: Sequence[Tile]) -> Any:
         """Fills all three from the newest whole checkpoint and returns its progress; or None, if there is none."""
         if (name := self._world.from_leader(self._newest)) is None:
             return None
         from fieldcut.pipeline.training.checkpoint_files import load_state
 
-        for part, copies in (("average", average.tensors), ("best", best)):
-            if copies:
-                with swapped(learner.network.weights(), copies):
-                    load_state(_weights(learner), self._folder / name / part, self._world)
-        state = _weights(learner) | _fused_state(learner) | {"rest": b""}
-        load_state(state, self._folder / name / "live", self._world)
+        place, world, state = self._folder / name, self._world, {"rest": b""}
+        marker = world.from_leader(lambda: load_document(place / _MARKER))
+        if average.tiles and marker.get("averages_frequent_rows"):
+            load_state(average.tiles, {}, place / "average", world)
+        elif average.tiles:
+            # In format version 1 the average has every row.
+            load_state(average.weights, {}, place / "average", world)
+            average.move(1)
+        if best and "best/.metadata" in marker["sizes"]:
+            load_state(best, {}, place / "best", world)
+        load_state(_live(learner), state, place / "live", world)
         rest = torch.load(io.BytesIO(state["rest"]), self._world.device, weights_only=False)
         learner.load_state_dict(rest["learner"])
         average.seen = rest["averaged"]
@@ -68,22 +74,20 @@ class Checkpoints:
     def clear(self) -> None:
         self._world.from_leader(lambda: discard(self._folder, CHECKPOINT_FILES))
 
-    def _save(self, learner: Learner, average: WeightAverage, best: Sequence[torch.Tensor], progress: Any) -> None:
+    def _save(self, learner: Learner, average: WeightAverage, best: Sequence[Tile], progress: Any) -> None:
         # A short job never pays for importing this.
         from fieldcut.pipeline.training.checkpoint_files import save_state
 
         place, rest = self._folder / f"step-{learner.step:012}", io.BytesIO()
         self._world.from_leader(lambda: discard(self._folder, f"(?={place.name}){CHECKPOINT_FILES}"))
         torch.save({"learner": learner.state_dict(), "averaged": average.seen, "progress": progress}, rest)
-        save_state(_weights(learner) | _fused_state(learner) | {"rest": rest.getvalue()}, place / "live", self._world)
-        # The copies pass through the network's own tensors, which know how they are sharded.
-        for part, copies in (("average", average.tensors), ("best", best)):
-            if copies:
-                with swapped(learner.network.weights(), copies):
-                    save_state(_weights(learner), place / part, self._world)
+        save_state(_live(learner), {"rest": rest.getvalue()}, place / "live", self._world)
+        for part, tiles in (("average", average.tiles), ("best", best)):
+            if tiles:
+                save_state(tiles, {}, place / part, self._world)
 
         def seal() -> None:
-            save_document(place / _MARKER, {"sizes": _sizes(place)})
+            save_document(place / _MARKER, {"sizes": _sizes(place), "averages_frequent_rows": True})
             discard(self._folder, f"(?!{place.name}){CHECKPOINT_FILES}")
 
         self._world.from_leader(seal)
@@ -106,13 +110,12 @@ class Checkpoints:
         return None
 
 
-def _weights(learner: Learner) -> dict[str, Any]:
-    tables, dense = learner.network.tables.state(), learner.network.model.state_dict()
-    return {f"table/{name}": table for name, table in tables.items()} | {f"dense/{k}": v for k, v in dense.items()}
-
-
-def _fused_state(learner: Learner) -> dict[str, Any]:
-    return {f"adagrad/{name}": state for name, state in learner.network.tables.optimiser_state().items()}
+def _live(learner: Learner) -> list[Tile]:
+    states = learner.network.tables.optimiser_state().items()
+    return [
+        *learner.network.weights(),
+        *(tile for name, state in states for tile in tiles_of(f"adagrad/{name}", state)),
+    ]
 
 
 def _sizes(place: Location) -> dict[str, int]:

@@ -14,7 +14,7 @@ from fieldcut.configs.train_settings import FitSettings
 from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.training.averaging import WeightAverage
 from fieldcut.pipeline.training.loop import checked
-from fieldcut.pipeline.training.network import Network
+from fieldcut.pipeline.training.network import TABLE, Network
 
 CPU_BATCH_LIMIT = 4096
 Steps = Iterator[tuple[int, torch.Tensor]]
@@ -44,7 +44,12 @@ class Learner(ABC):
         """An epoch's batches, without the first `skipped`."""
 
     def weight_average(self) -> WeightAverage:
-        return WeightAverage(self.network.weights(), self.settings.averaging, self.averaging_interval)
+        frequent = {TABLE + name: rows for name, rows in self.frequent_rows().items()}
+        return WeightAverage(self.network.weights(), frequent, self.settings.averaging, self.averaging_interval)
+
+    def frequent_rows(self) -> dict[str, torch.Tensor]:
+        """The rows to average, in rising order, of each table that is not averaged whole."""
+        return {}
 
     def state_dict(self) -> dict[str, Any]:
         """All but the network and the fused optimiser. It is the same on every rank."""
@@ -107,6 +112,7 @@ class Learner(ABC):
     def counted(self, losses: Iterator[torch.Tensor]) -> Steps:
         for step, loss in checked(losses, self.step):
             self.step = step
+            self.network.share_statistics()
             yield step, loss
 
     @contextmanager

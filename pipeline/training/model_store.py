@@ -14,6 +14,7 @@ from fieldcut import FieldcutError
 from fieldcut.pipeline.base.ownership import discard
 from fieldcut.pipeline.base.storage import Location, digest, file_name, load_document, save_document
 from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.runtime.memory import PIECE_BYTES
 from fieldcut.pipeline.training.network import Network
 from fieldcut.selection.shards import Shard
 
@@ -22,28 +23,30 @@ MODEL_FILES = (
     r"(model\.json|schema\.yaml|dense\.safetensors|vocabularies/[^/]*\.parquet"
     r"|(tables|adagrad)/[^/]*@\d+-\d+\.safetensors)"
 )
-# The most that one file holds, so that saving and loading need little memory beyond the table.
-_FILE_BYTES = 2**28
 
 
 def save_model(
-    network: Network, about: dict[str, Any], folder: Location, accumulators: Sequence[torch.Tensor] = ()
+    network: Network,
+    about: dict[str, Any],
+    folder: Location,
+    accumulators: Sequence[torch.Tensor] = (),
+    batch_size: int = 1,
 ) -> None:
-    """Each rank writes its own shards, and their `accumulators` for a warm start.
+    """Each rank writes its own shards, and for a warm start their `accumulators` as for a batch of one row.
 
     The manifest comes last, so a folder that has one is whole.
     """
     world, written = network.world, list[dict[str, Any]]()
     world.from_leader(lambda: discard(folder, MODEL_FILES))
     for shard, accumulator in zip_longest(network.tables.shards, accumulators):
-        rows = _FILE_BYTES // (4 * shard.weights.shape[1])
+        rows = PIECE_BYTES // (4 * shard.weights.shape[1])
         for start in range(0, len(shard.weights) * (world.leads or not shard.replicated), rows):
             block, corner = shard.weights[start : start + rows], (shard.first_row + start, shard.first_column)
             entry = {"table": shard.table, "first_row": corner[0], "first_column": corner[1], "rows": len(block)}
             file = f"tables/{file_name(shard.table)}@{corner[0]}-{corner[1]}.safetensors"
             written.append(entry | {"file": file, "sha256": write_tensors({"weight": block}, folder / file)})
             if accumulator is not None:
-                state = {"summed_squares": accumulator[start : start + rows]}
+                state = {"summed_squares": accumulator[start : start + rows] * batch_size**2}
                 written[-1]["adagrad_sha256"] = write_tensors(state, folder / _adagrad_file(file))
     shards = sorted((entry for of_rank in world.gather(written) for entry in of_rank), key=lambda entry: entry["file"])
 

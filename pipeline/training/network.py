@@ -1,8 +1,10 @@
 """Tables and a model, joined."""
 
+import dataclasses
 import math
 import zlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +14,12 @@ from fieldcut.pipeline.data.fields.schema import Schema, Table
 from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID
 from fieldcut.pipeline.runtime.sharding import Tables, TableTraining
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.training.tiles import Tile
+from fieldcut.selection.ranks import sum_over_ranks
 from fieldcut.selection.shards import Shard
 from fieldcut.selection.sizes import padded_width
 
+TABLE = "table/"
 _SEEDED_ROWS = 2**16
 
 
@@ -50,6 +55,13 @@ class Network:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.model: Any = build(self.tables).to(world.device)
+        self._statistics = [
+            statistic
+            for layer in self.model.modules()
+            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)
+            for statistic in (layer.running_mean, layer.running_var)
+            if statistic is not None
+        ]
 
     @property
     def table_bytes(self) -> int:
@@ -60,10 +72,25 @@ class Network:
         if self.model.training != training:
             self.model.train(training)
 
-    def weights(self) -> list[torch.Tensor]:
-        """Every float tensor that this rank holds of the network."""
-        dense = [tensor for tensor in self.model.state_dict().values() if tensor.is_floating_point()]
-        return [*(shard.weights for shard in self.tables.shards), *dense]
+    def weights(self) -> list[Tile]:
+        """All that this rank holds of the network: the tables' shards, and then the model's tensors."""
+        shapes = {config.name: (config.num_embeddings, config.embedding_dim) for config in self.tables.configs}
+        shards = [
+            Tile.of(TABLE + shard.table, shard.weights, shapes[shard.table], (shard.first_row, shard.first_column))
+            for shard in self.tables.shards
+        ]
+        dense = [Tile.of(f"dense/{name}", tensor) for name, tensor in self.model.state_dict().items()]
+        return [*(dataclasses.replace(tile, open=partial(self._settled, tile.open())) for tile in shards), *dense]
+
+    def share_statistics(self) -> None:
+        """Batch norm measures each rank's own rows. Their mean makes the ranks' models one."""
+        if self.world.size > 1 and self._statistics:
+            sum_over_ranks(self._statistics)
+            torch._foreach_div_(self._statistics, self.world.size)
+
+    def _settled(self, weights: torch.Tensor) -> torch.Tensor:
+        self.tables.settle()
+        return weights
 
 
 def _initialise(shard: Shard, table: Table, kind: str, deviation: float, seed: int) -> None:

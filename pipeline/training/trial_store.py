@@ -1,14 +1,16 @@
 """Whole trainings, each remembered in the run folder so that none is done twice."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 
+from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.ownership import discard
 from fieldcut.pipeline.base.run_folder import copy_folder
 from fieldcut.pipeline.base.storage import Location, load_document, save_document
@@ -20,7 +22,8 @@ from fieldcut.pipeline.training.fitting import Validation, fit
 from fieldcut.pipeline.training.learner import Learner
 from fieldcut.pipeline.training.model_store import MANIFEST, MODEL_FILES
 
-_RECORD, SCORES = "trial.json", "scores.safetensors"
+_RECORD, _SCORES, _TEST_SCORES = "trial.json", "scores.safetensors", "test-scores"
+_SCORE_FILES = rf"scores\.safetensors|{_TEST_SCORES}/\d+\.safetensors"
 _KEY = "[0-9a-f]{24}"
 
 
@@ -33,14 +36,44 @@ class Trial:
 
     @cached_property
     def scores(self) -> dict[str, Array]:
-        """Of a click model's `valid` and `test` rows."""
-        return safetensors.numpy.load((self.folder / SCORES).read_bytes())
+        """Of a click model's `valid` rows. Its files of test scores begin and end at the `test_edges`.
+
+        Format version 1 has all the `test` scores here instead.
+        """
+        return safetensors.numpy.load((self.folder / _SCORES).read_bytes())
+
+    @property
+    def test_rows(self) -> int:
+        return len(self.scores["test"]) if "test" in self.scores else int(self.scores["test_edges"][-1])
+
+    def test_scores(self, first: int, stop: int) -> Array:
+        if "test" in self.scores:
+            return self.scores["test"][first:stop]
+        edges = self.scores["test_edges"]
+        starts = edges[:-1][(edges[1:] > first) & (edges[:-1] < stop)]
+        files = (self.folder / f"{_TEST_SCORES}/{start}.safetensors" for start in starts)
+        scores = np.concatenate([safetensors.numpy.load(file.read_bytes())["test"] for file in files])
+        return scores[first - starts[0] : stop - starts[0]]
+
+    def save_scores(self, valid: Array, test: Iterable[tuple[int, Array]], world: World) -> None:
+        """`test` holds this rank's runs of scores, each after the number of its first row."""
+        self.discard_scores(world)
+        edges = set[int]()
+        for first, scores in test:
+            (self.folder / f"{_TEST_SCORES}/{first}.safetensors").write_bytes(safetensors.numpy.save({"test": scores}))
+            edges |= {first, first + len(scores)}
+        stored = {"valid": valid, "test_edges": np.array(sorted(set().union(*world.gather(edges))))}
+        world.from_leader(lambda: (self.folder / _SCORES).write_bytes(safetensors.numpy.save(stored)))
+
+    def discard_scores(self, world: World) -> None:
+        world.from_leader(lambda: discard(self.folder, _SCORE_FILES))
 
 
 class TrialStore:
     """`folders` are run folders to look in. New trials go to the first."""
 
-    def __init__(self, folders: Sequence[Location], checkpoint_seconds: float, world: World) -> None:
+    def __init__(self, folders: Sequence[Location], checkpoint_seconds: float, cache: Cache, world: World) -> None:
+        self._cache = cache
         self._folders, self._seconds, self._world = folders, checkpoint_seconds, world
 
     def get(
@@ -77,7 +110,9 @@ class TrialStore:
         board = self._folders[0] / f"tensorboard/{title.replace(',', '').replace(' ', '-')}-{place.name[:6]}"
         wanted = learner.settings.tensorboard is not False and find_spec("tensorboard")
         with curves(board if wanted and self._world.leads else None) as log:
-            fitted = fit(learner, validate, f"Training {title}", log, self.checkpoints(place.name))
+            fitted = fit(
+                learner, validate, f"Training {title}", log, self.checkpoints(place.name), self._cache.scratch_folder
+            )
         return dataclasses.asdict(fitted) | {"batch_size": learner.batch_size, "bf16": learner.bf16}
 
     def checkpoints(self, stage: str) -> Checkpoints:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from fieldcut.selection import metrics
+from fieldcut.selection.tally import Tally
 
 
 def sample(seed, rows=600):
@@ -18,7 +18,7 @@ def test_metrics_match_scikit_learn_and_their_definitions(seed):
     loss = log_loss(labels, scores, sample_weight=weights)
     bins = np.searchsorted(np.quantile(scores, np.linspace(0.1, 0.9, 9)), scores)
     gap = sum(abs(np.sum((weights * (scores - labels))[bins == index])) for index in range(10))
-    assert metrics.summarise(labels, scores, weights) == pytest.approx(
+    assert Tally.of(labels, scores, weights).summary(False) == pytest.approx(
         {
             "auc": roc_auc_score(labels, scores, sample_weight=weights),
             "logloss": loss,
@@ -36,16 +36,16 @@ def test_group_auc_is_the_weighted_mean_over_groups_with_both_classes(seed):
     mixed = [rows for rows in (groups == group for group in range(150)) if len(set(labels[rows])) == 2]
     aucs = [roc_auc_score(labels[rows], scores[rows], sample_weight=weights[rows]) for rows in mixed]
     expected = np.average(aucs, weights=[weights[rows].sum() for rows in mixed])
-    assert metrics.group_auc(labels, scores, weights, groups).value == pytest.approx(expected)
+    assert Tally.of(labels, scores, weights, groups).values["group_auc"] == pytest.approx(expected)
 
 
 def test_auc_of_one_class_is_undefined():
-    summary = metrics.summarise(np.ones(5), np.linspace(0.1, 0.9, 5), np.ones(5), np.arange(5))
+    summary = Tally.of(np.ones(5), np.linspace(0.1, 0.9, 5), np.ones(5), np.arange(5)).summary(True)
     assert (summary["auc"], summary["group_auc"]) == (None, None)
 
 
-@pytest.mark.parametrize("metric", [metrics.auc, metrics.logloss])
+@pytest.mark.parametrize("metric", ["auc", "logloss"])
 def test_influences_give_the_spread_over_fresh_samples(metric):
-    estimates = [metric(*sample(3 * seed + 2)) for seed in range(400)]
-    predicted = np.mean([np.linalg.norm(estimate.influence) for estimate in estimates])
-    assert predicted == pytest.approx(np.std([estimate.value for estimate in estimates]), rel=0.1)
+    samples = [sample(3 * seed + 2) for seed in range(400)]
+    predicted = np.mean([np.linalg.norm(Tally.of(*rows).influence(metric, (*rows, None))) for rows in samples])
+    assert predicted == pytest.approx(np.std([Tally.of(*rows).values[metric] for rows in samples]), rel=0.1)

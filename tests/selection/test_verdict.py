@@ -7,9 +7,10 @@ from scipy.special import expit
 
 from benchmarks.false_safe import CUTS, Cut, allowed_safe
 from benchmarks.verdict import outcomes, simulate
-from fieldcut.selection.difference import Difference
-from fieldcut.selection.metrics import auc
-from fieldcut.selection.verdict import Scored, Tolerance, compare, judge
+from fieldcut.selection.comparison import compare
+from fieldcut.selection.difference import Difference, moments_of
+from fieldcut.selection.scored import Categories, Scored
+from fieldcut.selection.verdict import Tolerance, judge
 
 
 @functools.cache
@@ -19,6 +20,11 @@ def loss_of(name):
 
 def changed(scored, change):
     return Scored(scored.labels, scored.weights, scored.full, [change(scores) for scores in scored.pruned])
+
+
+def with_segments(scored, **columns):
+    found = {name: np.unique(values.astype(str), return_inverse=True) for name, values in columns.items()}
+    return dataclasses.replace(scored, segments={name: Categories(*pair) for name, pair in found.items()})
 
 
 def shifted(scores, shift):
@@ -61,12 +67,12 @@ def test_a_ruined_segment_blocks_safe(harm, harmless):
     country = np.where(np.arange(len(harmless.labels)) < 500, "small", "large")
     scored = changed(harmless, lambda scores: np.where(country == "small", harm(scores), scores))
     assert judge(scored, Tolerance(0.01, calibration=0.05)).outcome == "safe"
-    verdict = judge(scored, Tolerance(0.01, calibration=0.05), {"country": country})
+    verdict = judge(with_segments(scored, country=country), Tolerance(0.01, calibration=0.05))
     assert (verdict.outcome, verdict.blockers) == ("inconclusive", ["it harms country=small"])
 
 
 def test_many_harmless_segments_block_nothing(harmless):
-    assert judge(harmless, Tolerance(), {"city": np.arange(len(harmless.labels)) % 200}).outcome == "safe"
+    assert judge(with_segments(harmless, city=np.arange(len(harmless.labels)) % 200), Tolerance()).outcome == "safe"
 
 
 def test_repeating_rows_within_groups_does_not_narrow_the_interval():
@@ -74,9 +80,9 @@ def test_repeating_rows_within_groups_does_not_narrow_the_interval():
     rows = np.repeat(np.arange(2000), 9)
     repeated = scored.take(rows)
     grouped = Scored(repeated.labels, repeated.weights, repeated.full, repeated.pruned, groups=rows)
-    error = compare(scored, auc).sample_error
-    assert compare(grouped, auc).sample_error == pytest.approx(error)
-    assert compare(repeated, auc).sample_error == pytest.approx(error / 3, rel=0.01)
+    error = compare(scored, "auc").sample_error
+    assert compare(grouped, "auc").sample_error == pytest.approx(error)
+    assert compare(repeated, "auc").sample_error == pytest.approx(error / 3, rel=0.01)
 
 
 def test_the_rows_that_an_open_verdict_asks_for_settle_it():
@@ -84,7 +90,9 @@ def test_the_rows_that_an_open_verdict_asks_for_settle_it():
     verdict = judge(scored, Tolerance())
     assert verdict.outcome == "inconclusive"
     more = scored.take(np.tile(np.arange(1500), -(-verdict.needs["test_rows"] // 1500)))
-    assert compare(more, auc).sample_margin() < abs(verdict.auc_delta + 0.001) < compare(scored, auc).sample_margin()
+    assert (
+        compare(more, "auc").sample_margin() < abs(verdict.auc_delta + 0.001) < compare(scored, "auc").sample_margin()
+    )
 
 
 def test_test_rows_of_one_class_give_no_auc(harmless):
@@ -109,7 +117,7 @@ def test_a_few_clicks_are_never_safe_and_the_verdict_says_why(clicks):
 
 
 def test_with_no_spread_the_bound_is_clopper_and_pearsons():
-    low, _ = Difference.of([0.0, 0.0], np.zeros(5000), unseen=1 / 5000).interval()
+    low, _ = dataclasses.replace(Difference.of([0.0, 0.0], moments_of(np.zeros(5000))), unseen=1 / 5000).interval()
     assert 1 - 0.025 ** (1 / 5000) < -low < 1 - 0.015 ** (1 / 5000)
 
 

@@ -1,6 +1,6 @@
 """Count every value exactly, in bounded memory, with the work shared among ranks.
 
-Partial counts spill to runs sorted by hash. Each range of hashes is then added up on its own.
+Partial counts spill to runs sorted by hash. Each range of hashes then goes to one rank, which adds it up.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,11 +34,13 @@ def count_values(
     world: World,
 ) -> list[Counted]:
     """`chunks` hold a table's number, and some of this rank's values with their counts. All ranks get one result."""
-    runs = [run for of_rank in world.gather(list(_spill(chunks, scratch))) for run in of_rank]
-    ranges = max(-(-sum(entries for _, entries in runs) // _RUN_ENTRIES), world.size)
+    runs = list(_spill(chunks, scratch))
+    turns = -(-sum(world.gather(sum(entries for _, entries in runs))) // (_RUN_ENTRIES * world.size))
     distinct, common, trimmed_at = np.zeros(tables, np.int64), _COUNTS.empty_table(), _RUN_ENTRIES
-    for index in world.share(range(ranges)):
-        counts = _summed([read_range(path, index, ranges) for path, _ in runs])
+    for turn in range(turns):
+        ranges = range(turn * world.size, (turn + 1) * world.size)
+        own = [[read_range(path, index, turns * world.size) for path, _ in runs] for index in ranges]
+        counts = _summed([run for of_rank in world.exchange(own) for run in of_rank])
         distinct += np.bincount(counts["table"].to_numpy(), minlength=tables)
         common = pa.concat_tables([common, counts.filter(pc.field("count") >= min_count)])
         if len(common) > 2 * trimmed_at:

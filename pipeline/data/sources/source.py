@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,9 +15,11 @@ from fieldcut.configs.checks import listed, suggest
 from fieldcut.configs.data_settings import DataSettings, JoinSettings
 from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.console import say
+from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.data.sources.files import InputFile
 from fieldcut.pipeline.data.sources.part import Part, open_part
 from fieldcut.pipeline.data.sources.values import Array, as_text, family, joined, marks
+from fieldcut.pipeline.runtime.replicas import replicate
 from fieldcut.pipeline.runtime.threads import threaded
 from fieldcut.pipeline.runtime.world import World
 
@@ -83,6 +86,7 @@ class Source:
         ]
         files = [file for file in files if not any(file.location in of_join for of_join in places)] or files
         parts = world.map(lambda file: open_part(file, settings.text, expected, bool(scored), cache), files)
+        parts = _on_this_machine(parts, cache, world) if world.nodes > 1 else parts
         self.parts = [part for part in parts if part.rows] or parts
         self.empty = [part.file for part in parts if not part.rows]
         if self.empty:
@@ -217,6 +221,16 @@ class Source:
                 if rows and (rows >= self.chunk_rows or group == len(part.row_groups)):
                     yield Unit(part, range(first, group), start, rows)
                     first, start, rows = group, start + rows, 0
+
+
+def _on_this_machine(parts: Sequence[Part], cache: Cache, world: World) -> list[Part]:
+    """Text that another machine converted lies in that one's cache."""
+    files = {index: Path(*Path(part.parquet.path).parts[-3:]) for index, part in enumerate(parts) if part.is_text}
+    replicate([str(file.parent) for file in files.values()], cache, world)
+    return [
+        dataclasses.replace(part, parquet=Location.of(cache.root / files[index])) if index in files else part
+        for index, part in enumerate(parts)
+    ]
 
 
 def _kind_of(unit: Unit) -> tuple[object, ...] | None:

@@ -159,10 +159,6 @@ def require_all_digits(ids: pa.Array) -> None:
         raise BadValue("its ids are floats too large to hold every digit, where integers or text would")
 
 
-def segment_names(values: Column) -> Array:
-    return per_distinct(values, lambda distinct: np.array(as_text(distinct).fill_null("(null)").to_pylist(), object))
-
-
 def without_gaps(values: Column) -> pa.LargeStringArray:
     text = trimmed(values)
     return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(_GAPS, text.type)), None, text)

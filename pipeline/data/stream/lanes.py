@@ -26,6 +26,8 @@ from fieldcut.pipeline.runtime.world import World
 
 # The numbers in a window, and the row groups that are read ahead for each thread. A CPU's should stay in its cache.
 _WINDOW_CELLS, _AHEAD = {"cpu": 2**20, "cuda": 2**25}, {"cpu": 2, "cuda": 8}
+# Joining and picking rows, ids as int64 with their weights and lengths, and the window before.
+_WINDOW_COPIES = 12
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,14 @@ class Lanes:
         self._cells = max(group.total_byte_size // (4 * group.num_rows), self.channels.count) + 2
         fits = 4 * self._cells * split.rows // world.size <= room
         self._resident: dict[tuple[int, int], Block] | None = {} if fits else None
+
+    @staticmethod
+    def held_bytes(split: EncodedSplit, row_bytes: int, ranks: int, device_type: str, threads: int) -> tuple[int, int]:
+        """The most that a rank holds while it reads such rows: on its device, and on their way there."""
+        lanes = len(Order.lanes_for(ranks))
+        block, window = min(split.block_rows, -(-split.rows // lanes)) * row_bytes, 4 * _WINDOW_CELLS[device_type]
+        on_device = -(-lanes // ranks) * block + _WINDOW_COPIES * min(window, split.rows * row_bytes // ranks)
+        return on_device, (_AHEAD[device_type] + 2) * threads * min(split.block_rows, split.rows) * row_bytes
 
     def windows(
         self,

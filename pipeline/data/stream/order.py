@@ -29,7 +29,7 @@ class Visit:
 
 class Order:
     def __init__(self, split: EncodedSplit, ranks: int) -> None:
-        self.lanes = np.arange(max(_LANES, ranks))
+        self.lanes = self.lanes_for(ranks)
         self.first_lanes = np.arange(ranks) * len(self.lanes) // ranks
         self._lane_edges = np.r_[0, np.cumsum(self.taken(split.rows))]
         file_rows = np.array([rows for _, rows in split.files])
@@ -38,6 +38,10 @@ class Order:
         self._group = np.arange(file_blocks.sum()) - (np.cumsum(file_blocks) - file_blocks)[self._file]
         file_starts = np.cumsum(file_rows) - file_rows
         self._block_edges = np.r_[file_starts[self._file] + self._group * split.block_rows, split.rows]
+
+    @staticmethod
+    def lanes_for(ranks: int) -> Array:
+        return np.arange(max(_LANES, ranks))
 
     def lanes_of(self, rank: int) -> Array:
         return np.split(self.lanes, self.first_lanes[1:])[rank]

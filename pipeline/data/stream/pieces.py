@@ -22,10 +22,13 @@ from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.sources.hashing import hash_values, mix
 from fieldcut.pipeline.data.sources.values import Array, as_text, blaming
 from fieldcut.pipeline.data.splits.split import Task, group_keys
+from fieldcut.pipeline.runtime.replicas import replicate
 from fieldcut.pipeline.runtime.threads import threaded
 from fieldcut.pipeline.runtime.world import World
 
 FIELD, SEGMENT, ROW_HASH = "field/", "segment/", "hash"
+# As seen from a data set in the cache.
+_CACHE_ROOT = "../.."
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ def encode_splits(
     block_rows, settings = block_rows_for(lookups), tasks[0].source.settings
     of_tasks = world.map(lambda task: _pieces(task, schema, settings, block_rows, cache, problems), tasks, "Encoding")
     Problems(ChainMap(*world.gather(problems))).report()
+    paths = (path for of_task in of_tasks for piece in of_task.values() for path, _ in piece["files"])
+    replicate(list(dict.fromkeys(str(Path(path).parent.relative_to(_CACHE_ROOT)) for path in paths)), cache, world)
     splits = {}
     for split in SPLITS:
         pieces = [of_task[split] for of_task in of_tasks if split in of_task]
@@ -123,7 +128,9 @@ def _pieces(
     pieces = {split: load_document(Location.of(entry / "piece.json")) for split, entry in entries.items()}
     for split, entry in entries.items():
         files = enumerate(pieces[split]["files"])
-        pieces[split]["files"] = [(f"../../{entry.relative_to(cache.root)}/{n}.parquet", rows) for n, rows in files]
+        pieces[split]["files"] = [
+            (f"{_CACHE_ROOT}/{entry.relative_to(cache.root)}/{n}.parquet", rows) for n, rows in files
+        ]
     return pieces
 
 

@@ -105,7 +105,7 @@ def test_the_controller_learns_what_is_rewarded_and_leaves_the_child_alone(learn
     def frozen():
         return [
             tensor.clone()
-            for tensor in (*network.model.child.parameters(), network.weights()[0], *learner.accumulators())
+            for tensor in (*network.model.child.parameters(), network.tables.shards[0].weights, *learner.accumulators())
         ]
 
     before, state = evaluate(network, valid)["sampled"]["hr@10"], frozen()

@@ -16,6 +16,7 @@ from fieldcut.pipeline.clicks.demo import USELESS, demo_rows
 from fieldcut.pipeline.clicks.holdout import Holdout
 from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.search import run_search
+from fieldcut.pipeline.runtime.memory import Needs
 from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.selection.registry import SELECTORS
 from fieldcut.selection.tables import load_tables
@@ -46,7 +47,7 @@ def test_every_selector_orders_every_field_of_a_model(model, prepared, tmp_path,
     job = compose_job("select", [f"model={model}", "budget.fields=1"])
     schema, costs, budget = plan_budget(dataset, job.budget, job.model)
     learner, valid = (
-        ClickLearner(dataset, dataset.lanes("train", world, 0), schema, job, 0, world),
+        ClickLearner(dataset, dataset.lanes("train", world, 0), schema, job, 0, world, Needs()),
         Holdout(dataset, "valid", world, 0),
     )
     for name, selector in SELECTORS.items():

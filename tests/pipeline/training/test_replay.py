@@ -19,6 +19,7 @@ from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.clicks.holdout import Holdout
 from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.search import make_probes
+from fieldcut.pipeline.runtime.memory import Needs
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training import replay
 from fieldcut.selection.registry import SELECTORS
@@ -59,7 +60,7 @@ def trained(request, dataset, monkeypatch):
         schema, costs, budget = plan_budget(dataset, job.budget, job.model)
         with monkeypatch.context() as patch:
             patch.setattr(replay, "is_available", lambda device: replayed)
-            learner = ClickLearner(dataset, dataset.lanes("train", world, 2**26), schema, job, 0, world)
+            learner = ClickLearner(dataset, dataset.lanes("train", world, 2**26), schema, job, 0, world, Needs())
             valid, selector = Holdout(dataset, "valid", world, 2**26), None
             if any(key.startswith("selection=") for key in keys):
                 selector = SELECTORS[job.selection.name](
@@ -69,7 +70,8 @@ def trained(request, dataset, monkeypatch):
             for _ in learner.steps(STEPS, selector):
                 if selector:
                     selector.after_step(probes)
-            weights = [*learner.network.weights(), *([selector.keep_probabilities()] if selector else [])]
+            weights = [tile.open() for tile in learner.network.weights()]
+            weights += [selector.keep_probabilities()] if selector else []
             scores = valid.scorer(learner.network)()
         return torch.cat([each.flatten() for each in weights]).cpu().numpy(), scores, learner.replayed_steps
 

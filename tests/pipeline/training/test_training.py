@@ -15,6 +15,7 @@ from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.search import make_probes
 from fieldcut.pipeline.data.fields.encode import Bags
 from fieldcut.pipeline.data.stream.batches import Loader
+from fieldcut.pipeline.runtime.memory import Needs
 from fieldcut.pipeline.serving.features import jagged
 from fieldcut.pipeline.training.loop import checked
 from fieldcut.selection.registry import SELECTORS
@@ -25,7 +26,13 @@ from tests.helpers import QUICK, cycle, labelled, scores_in, splits_of, write
 def learner_for(world):
     def learner_for(dataset, *overrides):
         return ClickLearner(
-            dataset, dataset.lanes("train", world, 0), dataset.schema, compose_job("train", overrides), 0, world
+            dataset,
+            dataset.lanes("train", world, 0),
+            dataset.schema,
+            compose_job("train", overrides),
+            0,
+            world,
+            Needs(),
         )
 
     return learner_for

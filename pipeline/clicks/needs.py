@@ -1,0 +1,141 @@
+"""What a click job holds on each rank beside its tables. `benchmarks.memory` holds these sums against real peaks."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
+from torchrec.sparse.jagged_tensor import KeyedTensor
+
+from fieldcut.configs.jobs import ClickJob
+from fieldcut.models.click_model import key_widths
+from fieldcut.models.registry import model_class
+from fieldcut.pipeline.clicks.dataset import Dataset
+from fieldcut.pipeline.clicks.learner import click_batch_size
+from fieldcut.pipeline.clicks.network import schema_for, scoring_rows
+from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.stream.lanes import Lanes
+from fieldcut.pipeline.data.stream.pieces import EncodedSplit, block_rows_for
+from fieldcut.pipeline.runtime.buckets import BUCKET_ROWS
+from fieldcut.pipeline.runtime.limits import usable_cores
+from fieldcut.pipeline.runtime.memory import MIB, PIECE_BYTES, Cluster, Needs, Plan, resident_room
+from fieldcut.pipeline.runtime.planning import buildable, plan_tables
+from fieldcut.selection.comparison import SAMPLED_ROWS
+from fieldcut.selection.tables import embedding_bytes
+
+_TRACED_ROWS = 16
+# The weights, their gradient, Adam's two moments, the average, the best, a bf16 copy, and a checkpoint's buffer.
+_DENSE_COPIES = 9
+_UNKNOWN_ROWS = 10**9
+
+
+@dataclass(frozen=True)
+class Amounts:
+    """How much data there is. `lookups` counts the ids of a row."""
+
+    splits: Mapping[str, EncodedSplit]
+    fields: int
+    lookups: float
+    weighted: bool
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "Amounts":
+        lookups = sum(field.lookups for field in dataset.profile.values())
+        return cls(dataset.splits, len(dataset.schema.fields), lookups, dataset.weighted(dataset.schema))
+
+    @classmethod
+    def unknown(cls, schema: Schema) -> "Amounts":
+        """Very many rows, with one id in each field."""
+        lookups = len(schema.table_of)
+        split = EncodedSplit([], block_rows_for(lookups), _UNKNOWN_ROWS)
+        return cls(dict.fromkeys(("train", "valid", "test"), split), lookups, lookups, schema.weighted)
+
+    def batch_size(self, job: ClickJob, cluster: Cluster) -> int:
+        rows = self.splits["train"].rows
+        return min(job.train.batch_size or click_batch_size(rows, self.fields, cluster.device_type), rows)
+
+
+def plan_clicks(schema: Schema, amounts: Amounts, job: ClickJob, cluster: Cluster, needs: Needs) -> Plan:
+    configs = buildable(schema_for(schema, vars(job.model)).configs())
+    return plan_tables(configs, amounts.weighted, cluster, job.sharding, needs)[0]
+
+
+def click_needs(schema: Schema, amounts: Amounts, job: ClickJob, cluster: Cluster) -> Needs:
+    """Those of the full model, which no cut exceeds."""
+    schema, splits, ranks = schema_for(schema, vars(job.model)), amounts.splits, cluster.size
+    fields, row_bytes = len(schema.table_of), int(4 * amounts.lookups * (1 + amounts.weighted)) + 16
+    batch, scored = amounts.batch_size(job, cluster), scoring_rows(fields, cluster.device_type)
+    dense, pooled, saved = _trace(schema, job)
+    valid = min(splits["valid"].rows, job.train.validation_rows)
+    searches, models = hasattr(job, "selection"), 2 * getattr(getattr(job, "verdict", None), "seeds", 0) or 1
+    threads = max(1, usable_cores() // cluster.workers)
+    reading = [
+        Lanes.held_bytes(splits[name], row_bytes, ranks, cluster.device_type, threads) for name in ("train", "valid")
+    ]
+    judged = min(splits["test"].rows, BUCKET_ROWS)
+    vocabulary_rows = sum(map(len, schema.vocabularies.values()))
+
+    training = -(-batch // ranks) * (3 * pooled + 2 * saved)
+    device = {
+        "Dense model": _DENSE_COPIES * dense,
+        "Activations": max(training, min(scored, -(-valid // ranks)) * (2 * pooled + saved)),
+        "Search": searches
+        * (
+            min(valid // 2, 2**15) // ranks * 4 * row_bytes
+            + max(batch, 1024, 4 * fields) // ranks * (8 * pooled + 2 * saved)
+        ),
+        "Reading": sum(on_device for on_device, _ in reading),
+        "Vocabularies": 4 * vocabulary_rows,
+    }
+    host = {
+        "Reading": sum(on_the_way for _, on_the_way in reading),
+        "Vocabularies": 2 * sum(each.entries.nbytes for each in schema.vocabularies.values()) + 24 * vocabulary_rows,
+        "Holdouts": 150 * valid + judged * (120 + 32 * models) + min(judged, SAMPLED_ROWS) * 80 * models,
+        "Saving": 4 * min(PIECE_BYTES, embedding_bytes(schema.configs())) + searches * 60 * MIB,
+    }
+    needs = Needs(device, host, job.train.epochs, bool(job.train.averaging), averages_frequent_rows=True)
+    taken = plan_clicks(schema, amounts, job, cluster, needs).gpu_bytes if cluster.gpu_bytes else 0
+    room, rows = resident_room(cluster, taken), sum(split.rows for split in splits.values()) * row_bytes
+    resident = {"Resident rows": min(rows, room) if rows // ranks <= 2 * room else 0}
+    return dataclasses.replace(needs, device=device | resident, resident_room=room)
+
+
+def exchanged_per_step(schema: Schema, amounts: Amounts, job: ClickJob, plan: Plan) -> int:
+    """The bytes that all the ranks together send each other in a training step."""
+    schema, ranks = schema_for(schema, vars(job.model)), plan.cluster.size
+    rows, ids = amounts.batch_size(job, plan.cluster), amounts.lookups / amounts.fields
+    # A ring sends each summed gradient twice over all links but one.
+    sent = 2 * (ranks - 1) * _trace(schema, job)[0]
+    for config, place in zip(buildable(schema.configs()), plan.placements, strict=True):
+        if place.sharding == "data_parallel":
+            sent += 2 * (ranks - 1) * embedding_bytes([config])
+            continue
+        # Every holder of some of a table's rows is told each bag's length, and sends a partial sum for it.
+        holders = len(place.bytes_by_rank) if place.sharding == "row_wise" else 1
+        per_bag = ids * (8 + 4 * amounts.weighted) + holders * (4 + 2 * 4 * config.embedding_dim)
+        sent += int(rows * len(config.feature_names) * per_bag * (ranks - 1) / ranks)
+    return sent
+
+
+def _trace(schema: Schema, job: ClickJob) -> tuple[int, int, int]:
+    """The bytes of the dense model, of a row's pooled embeddings, and of what a row leaves for the backward pass."""
+    configs, (kind, options) = buildable(schema.configs()), model_class(dataclasses.asdict(job.model))
+    keys, widths = [key for keys in get_embedding_names_by_table(configs) for key in keys], key_widths(configs)
+
+    def saved_for(rows: int) -> int:
+        sizes: dict[int, int] = {}
+        values = torch.zeros(rows, sum(widths), requires_grad=True)
+
+        def note(tensor: torch.Tensor) -> torch.Tensor:
+            sizes[tensor.data_ptr()] = max(tensor.nbytes, sizes.get(tensor.data_ptr(), 0))
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            model(KeyedTensor(keys, widths, values))
+        return sum(sizes.values())
+
+    with torch.random.fork_rng(devices=[]):
+        model = kind(configs, **options)
+        saved = (saved_for(2 * _TRACED_ROWS) - saved_for(_TRACED_ROWS)) // _TRACED_ROWS
+    return sum(tensor.nbytes for tensor in model.state_dict().values()), 4 * sum(widths), saved
