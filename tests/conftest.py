@@ -12,9 +12,11 @@ from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.clicks.preparation import prepare
 from fieldcut.pipeline.commands.cli import job_for
+from fieldcut.pipeline.runtime import memory
 from fieldcut.pipeline.runtime.worker import quiet_libraries
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.demo import demo_log
+from fieldcut.pipeline.training import tiles
 from tests.helpers import write
 
 
@@ -76,3 +78,15 @@ def prepared(world):
         return prepare(job.data, job.tables, Cache(job.cache), world)
 
     return prepared
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """From the call on, any tables count as large ones: in many pieces, and with few frequent rows."""
+
+    def as_if_large():
+        monkeypatch.setattr(memory, "_SMALL_TABLES", 0)
+        monkeypatch.setattr(memory, "_FEW_ROWS", 20)
+        monkeypatch.setattr(tiles, "PIECE_BYTES", 2048)
+
+    return as_if_large

@@ -63,10 +63,13 @@ def test_a_finished_run_is_found_as_it_was(run, commands, out):
     assert {name for name, content in contents(Path(out)).items() if before.get(name) != content} <= {"config.yaml"}
 
 
+@pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize(
     ("stopped", "whole"), [("stopped-train", "trained"), ("stopped-select", "selected"), ("stopped-manas", "manas")]
 )
-def test_a_stopped_run_goes_on_from_its_checkpoint(run, commands, stopped, whole, monkeypatch):
+def test_a_stopped_run_goes_on_from_its_checkpoint(run, commands, stopped, whole, large, as_if_large, monkeypatch):
+    if large:
+        as_if_large()
     (live,) = Path(stopped).glob("checkpoints/*/step-*/live")
     dcp_to_torch_save(live, "live.pt")
     stored, restore, resumed = torch.load("live.pt", weights_only=False), Checkpoints.restore, []

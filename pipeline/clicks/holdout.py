@@ -29,6 +29,12 @@ from fieldcut.selection.tally import Tally
 Predict = Callable[[Batch], torch.Tensor]
 # Gives a model's scores of the test rows from one number up to another.
 StoredScores = Callable[[int, int], Array]
+_MAX_SEARCH_ROWS = 2**15
+
+
+def search_rows(validation_rows: int) -> int:
+    """Those that a search sees. The others are left for confirming the cut."""
+    return min(-(-validation_rows // 2), _MAX_SEARCH_ROWS)
 
 
 class Holdout:

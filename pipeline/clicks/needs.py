@@ -12,6 +12,7 @@ from fieldcut.configs.jobs import ClickJob
 from fieldcut.models.click_model import key_widths
 from fieldcut.models.registry import model_class
 from fieldcut.pipeline.clicks.dataset import Dataset
+from fieldcut.pipeline.clicks.holdout import search_rows
 from fieldcut.pipeline.clicks.learner import click_batch_size
 from fieldcut.pipeline.clicks.network import schema_for, scoring_rows
 from fieldcut.pipeline.data.fields.schema import Schema
@@ -21,6 +22,7 @@ from fieldcut.pipeline.runtime.buckets import BUCKET_ROWS
 from fieldcut.pipeline.runtime.limits import usable_cores
 from fieldcut.pipeline.runtime.memory import MIB, PIECE_BYTES, Cluster, Needs, Plan, resident_room
 from fieldcut.pipeline.runtime.planning import buildable, plan_tables
+from fieldcut.pipeline.training.learner import uses_bf16
 from fieldcut.selection.comparison import SAMPLED_ROWS
 from fieldcut.selection.tables import embedding_bytes
 
@@ -28,6 +30,17 @@ _TRACED_ROWS = 16
 # The weights, their gradient, Adam's two moments, the average, the best, a bf16 copy, and a checkpoint's buffer.
 _DENSE_COPIES = 9
 _UNKNOWN_ROWS = 10**9
+# An allocator keeps freed blocks that fit no later request. Large ones it gives back.
+_MOST_SLACK = 128 * MIB
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """The bytes of the dense model, of a row's pooled embeddings, and of what a row leaves for the backward pass."""
+
+    dense: int
+    pooled: int
+    saved: int
 
 
 @dataclass(frozen=True)
@@ -64,41 +77,51 @@ def plan_clicks(schema: Schema, amounts: Amounts, job: ClickJob, cluster: Cluste
 def click_needs(schema: Schema, amounts: Amounts, job: ClickJob, cluster: Cluster) -> Needs:
     """Those of the full model, which no cut exceeds."""
     schema, splits, ranks = schema_for(schema, vars(job.model)), amounts.splits, cluster.size
-    fields, row_bytes = len(schema.table_of), int(4 * amounts.lookups * (1 + amounts.weighted)) + 16
-    batch, scored = amounts.batch_size(job, cluster), scoring_rows(fields, cluster.device_type)
-    dense, pooled, saved = _trace(schema, job)
-    valid = min(splits["valid"].rows, job.train.validation_rows)
-    searches, models = hasattr(job, "selection"), 2 * getattr(getattr(job, "verdict", None), "seeds", 0) or 1
-    threads = max(1, usable_cores() // cluster.workers)
-    reading = [
-        Lanes.held_bytes(splits[name], row_bytes, ranks, cluster.device_type, threads) for name in ("train", "valid")
-    ]
-    judged = min(splits["test"].rows, BUCKET_ROWS)
+    row_bytes, sizes = int(4 * amounts.lookups * (1 + amounts.weighted)) + 16, _trace(schema, job)
+    valid, threads = min(splits["valid"].rows, job.train.validation_rows), max(1, usable_cores() // cluster.workers)
+    read, on_the_way = Lanes.held_bytes(
+        [splits["train"], splits["valid"]], row_bytes, ranks, cluster.device_type, threads
+    )
     vocabulary_rows = sum(map(len, schema.vocabularies.values()))
-
-    training = -(-batch // ranks) * (3 * pooled + 2 * saved)
     device = {
-        "Dense model": _DENSE_COPIES * dense,
-        "Activations": max(training, min(scored, -(-valid // ranks)) * (2 * pooled + saved)),
-        "Search": searches
-        * (
-            min(valid // 2, 2**15) // ranks * 4 * row_bytes
-            + max(batch, 1024, 4 * fields) // ranks * (8 * pooled + 2 * saved)
-        ),
-        "Reading": sum(on_device for on_device, _ in reading),
+        "Dense model": _DENSE_COPIES * sizes.dense,
+        "Activations": _activations(sizes, amounts, valid, job, cluster),
+        "Reading": read,
         "Vocabularies": 4 * vocabulary_rows,
+        "Holdouts": hasattr(job, "selection") * search_rows(valid) // ranks * 4 * row_bytes,
     }
     host = {
-        "Reading": sum(on_the_way for _, on_the_way in reading),
+        "Reading": on_the_way,
         "Vocabularies": 2 * sum(each.entries.nbytes for each in schema.vocabularies.values()) + 24 * vocabulary_rows,
-        "Holdouts": 150 * valid + judged * (120 + 32 * models) + min(judged, SAMPLED_ROWS) * 80 * models,
-        "Saving": 4 * min(PIECE_BYTES, embedding_bytes(schema.configs())) + searches * 60 * MIB,
+        "Holdouts": _holdouts(valid, splits["test"].rows, job),
+        "Saving": 4 * min(PIECE_BYTES, embedding_bytes(schema.configs())),
     }
+    device["Allocator"] = min((device["Activations"] + read + on_the_way + host["Holdouts"]) // 2, _MOST_SLACK)
     needs = Needs(device, host, job.train.epochs, bool(job.train.averaging), averages_frequent_rows=True)
     taken = plan_clicks(schema, amounts, job, cluster, needs).gpu_bytes if cluster.gpu_bytes else 0
     room, rows = resident_room(cluster, taken), sum(split.rows for split in splits.values()) * row_bytes
-    resident = {"Resident rows": min(rows, room) if rows // ranks <= 2 * room else 0}
+    resident = {"Resident rows": min(rows // ranks, room) if rows // ranks <= 2 * room else 0}
     return dataclasses.replace(needs, device=device | resident, resident_room=room)
+
+
+def _activations(sizes: _Sizes, amounts: Amounts, valid: int, job: ClickJob, cluster: Cluster) -> int:
+    """Of the largest kind of step. A machine that is not at hand may lack bf16, and a CUDA graph keeps its own."""
+    on_this_cpu = not cluster.gpu_bytes and not job.plans_elsewhere
+    saved = sizes.saved // (1 + (on_this_cpu and uses_bf16(job.train.precision, torch.device("cpu"))))
+    batch, scored = amounts.batch_size(job, cluster), scoring_rows(amounts.fields, cluster.device_type)
+    searched = max(batch, 1024, 4 * amounts.fields) * hasattr(job, "selection")
+    steps = [
+        -(-batch // cluster.size) * (3 * sizes.pooled + saved),
+        min(scored, -(-valid // cluster.size)) * (2 * sizes.pooled + sizes.saved),
+        -(-searched // cluster.size) * (4 * sizes.pooled + sizes.saved),
+    ]
+    return sum(steps) if cluster.gpu_bytes else max(steps)
+
+
+def _holdouts(valid: int, test: int, job: ClickJob) -> int:
+    """The validation rows, one bucket of test rows, and the samples of scores. The factors are measured bytes."""
+    models, judged = 2 * getattr(getattr(job, "verdict", None), "seeds", 0) or 1, min(test, BUCKET_ROWS)
+    return 150 * valid + judged * (200 + 32 * models) + min(judged, SAMPLED_ROWS) * 80 * models
 
 
 def exchanged_per_step(schema: Schema, amounts: Amounts, job: ClickJob, plan: Plan) -> int:
@@ -106,7 +129,7 @@ def exchanged_per_step(schema: Schema, amounts: Amounts, job: ClickJob, plan: Pl
     schema, ranks = schema_for(schema, vars(job.model)), plan.cluster.size
     rows, ids = amounts.batch_size(job, plan.cluster), amounts.lookups / amounts.fields
     # A ring sends each summed gradient twice over all links but one.
-    sent = 2 * (ranks - 1) * _trace(schema, job)[0]
+    sent = 2 * (ranks - 1) * _trace(schema, job).dense
     for config, place in zip(buildable(schema.configs()), plan.placements, strict=True):
         if place.sharding == "data_parallel":
             sent += 2 * (ranks - 1) * embedding_bytes([config])
@@ -118,8 +141,7 @@ def exchanged_per_step(schema: Schema, amounts: Amounts, job: ClickJob, plan: Pl
     return sent
 
 
-def _trace(schema: Schema, job: ClickJob) -> tuple[int, int, int]:
-    """The bytes of the dense model, of a row's pooled embeddings, and of what a row leaves for the backward pass."""
+def _trace(schema: Schema, job: ClickJob) -> _Sizes:
     configs, (kind, options) = buildable(schema.configs()), model_class(dataclasses.asdict(job.model))
     keys, widths = [key for keys in get_embedding_names_by_table(configs) for key in keys], key_widths(configs)
 
@@ -138,4 +160,4 @@ def _trace(schema: Schema, job: ClickJob) -> tuple[int, int, int]:
     with torch.random.fork_rng(devices=[]):
         model = kind(configs, **options)
         saved = (saved_for(2 * _TRACED_ROWS) - saved_for(_TRACED_ROWS)) // _TRACED_ROWS
-    return sum(tensor.nbytes for tensor in model.state_dict().values()), 4 * sum(widths), saved
+    return _Sizes(sum(tensor.nbytes for tensor in model.state_dict().values()), 4 * sum(widths), saved)

@@ -10,7 +10,7 @@ from fieldcut.configs.derived import named_settings
 from fieldcut.configs.jobs import SearchJob
 from fieldcut.pipeline.base.console import progress, say
 from fieldcut.pipeline.base.storage import digest
-from fieldcut.pipeline.clicks.holdout import Holdout
+from fieldcut.pipeline.clicks.holdout import Holdout, search_rows
 from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.trials import Trials
 from fieldcut.pipeline.data.fields.schema import Schema
@@ -21,7 +21,6 @@ from fieldcut.selection.curve import Search
 from fieldcut.selection.registry import SELECTORS
 from fieldcut.selection.selector import Probe, Selector
 
-_MAX_ROWS = 2**15
 _MIN_STEPS = 100
 
 
@@ -47,11 +46,6 @@ def search_fields(trials: Trials, schema: Schema, costs: Costs, budget: Budget, 
     return about | dataclasses.asdict(search)
 
 
-def search_rows(valid: Holdout) -> int:
-    """The other validation rows are left for confirming the cut."""
-    return min(-(-len(valid) // 2), _MAX_ROWS)
-
-
 def make_probes(learner: ClickLearner, valid: Holdout) -> list[Probe]:
     network = learner.network
     return [
@@ -63,7 +57,7 @@ def make_probes(learner: ClickLearner, valid: Holdout) -> list[Probe]:
             functools.partial(network.head, bf16=learner.bf16),
             batch.row_keys,
         )
-        for batch in valid.loader(network).batches(max(learner.batch_size, 1024), stop=search_rows(valid))
+        for batch in valid.loader(network).batches(max(learner.batch_size, 1024), stop=search_rows(len(valid)))
     ]
 
 

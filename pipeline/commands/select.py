@@ -11,9 +11,10 @@ from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.base.storage import Location, digest, load_document, save_document
 from fieldcut.pipeline.clicks.budgeting import plan_budget, without_idle_fields
 from fieldcut.pipeline.clicks.dataset import Dataset
+from fieldcut.pipeline.clicks.holdout import search_rows
 from fieldcut.pipeline.clicks.results import judged, tolerance_of
 from fieldcut.pipeline.clicks.savings import footprint
-from fieldcut.pipeline.clicks.search import search_fields, search_rows
+from fieldcut.pipeline.clicks.search import search_fields
 from fieldcut.pipeline.clicks.trials import Trials, Wanted
 from fieldcut.pipeline.clicks.warnings import data_warnings, model_warnings
 from fieldcut.pipeline.commands.common import load_data, save_inferred
@@ -156,7 +157,7 @@ class Selection:
 
     def _confirm(self, search: Search) -> list[Attempt]:
         valid, seed, tolerance = self.trials.valid, self._job.seed, tolerance_of(self._job.budget)
-        unused = ~valid.leading(search_rows(valid))
+        unused = ~valid.leading(search_rows(len(valid)))
         if len(set(valid.labels[unused])) < 2:
             raise FieldcutError("There are too few validation rows to confirm a cut. Use more, or set budget.fields.")
         full = self._train(None, seed).scores["valid"]

@@ -21,7 +21,7 @@ _FEW_ROWS, _FREQUENT_SHARE = 4096, 0.02
 # FBGEMM's cache holds this share of an offloaded table's rows, with 16 bytes of state each, and maps every row in 4.
 _CACHED_SHARE = 0.2
 # Python, the libraries and their threads, and the agent. Those of a GPU are allowances, and have not been measured.
-_CPU_PROGRAM, _AGENT = 480 * MIB, 120 * MIB
+_CPU_PROGRAM, _AGENT = 450 * MIB, 70 * MIB
 _GPU_PROGRAM_ON_HOST, _GPU_CONTEXT, _NCCL_BUFFERS = 4 * GIB, GIB, GIB
 # On a CPU the system's file cache holds more rows at little cost.
 _CPU_RESIDENT_ROOM = 64 * MIB

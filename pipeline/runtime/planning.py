@@ -84,7 +84,7 @@ def plan_tables(
     for placed, sharding in candidates:
         if (plan := Plan.of(configs, placed, cluster, needs)).fits:
             return plan, sharding
-    raise _refusal(configs, cluster, needs, plan)
+    raise _refusal(configs, cluster, settings, needs, plan)
 
 
 def _sharding_plans(
@@ -111,13 +111,14 @@ def _sharding_plans(
             yield planner.plan(tables, [Sharder()])
 
 
-def _refusal(configs: Sequence[EmbeddingBagConfig], cluster: Cluster, needs: Needs, plan: Plan | None) -> FieldcutError:
+def _refusal(
+    configs: Sequence[EmbeddingBagConfig], cluster: Cluster, settings: ShardingSettings, needs: Needs, plan: Plan | None
+) -> FieldcutError:
     """`plan` is the last that was tried, if the planner found any."""
     beside = beside_tables(cluster, needs)
-    on_host = (
-        not cluster.gpu_bytes
-        or (plan.host_bytes if plan else cluster.workers * beside.host.total()) > cluster.host_bytes
-    )
+    offloaded = embedding_bytes([config for config in configs if _is_offloaded(config, cluster, settings)])
+    host_bytes = plan.host_bytes if plan else cluster.workers * beside.host.total() + offloaded // cluster.nodes
+    on_host = not cluster.gpu_bytes or host_bytes > cluster.host_bytes
     ranks = [memory.host if on_host else memory.gpu for memory in (plan.memory if plan else [beside])]
     parts = ", ".join(
         f"{use.lower()} {size / GIB:.2f}" for use, size in max(ranks, key=Counter.total).most_common(5) if size
@@ -144,6 +145,10 @@ def placements(plan: Any, configs: Sequence[EmbeddingBagConfig]) -> list[Placeme
     return found
 
 
+def _is_offloaded(config: EmbeddingBagConfig, cluster: Cluster, settings: ShardingSettings) -> bool:
+    return bool(cluster.gpu_bytes and {"*", config.name, *config.feature_names}.intersection(settings.offload))
+
+
 def _constraints(
     config: EmbeddingBagConfig, cluster: Cluster, settings: ShardingSettings, may_split: bool
 ) -> ParameterConstraints:
@@ -153,7 +158,7 @@ def _constraints(
     subject = f"The table of '{config.feature_names[0]}'"
     if len(asked) > 1:
         raise FieldcutError(f"{subject} is in both sharding.{asked[0]} and sharding.{asked[1]}. Remove it from one.")
-    offloaded = bool(cluster.gpu_bytes and names.union("*").intersection(settings.offload))
+    offloaded = _is_offloaded(config, cluster, settings)
     if asked == ["data_parallel"]:
         if offloaded:
             raise FieldcutError(f"{subject} cannot be both data_parallel and offloaded. Remove it from one.")

@@ -33,7 +33,7 @@ class Learner(ABC):
         self.settings, self.seed, self.step = settings, seed, 0
         self.batch_size = min(batch_size, rows)
         self.steps_per_epoch = -(-rows // self.batch_size)
-        self.bf16 = settings.precision == "bf16" or (settings.precision == "auto" and _has_fast_bf16(device))
+        self.bf16 = uses_bf16(settings.precision, device)
 
     @abstractmethod
     def steps(self, last: int) -> Steps:
@@ -127,7 +127,9 @@ class Learner(ABC):
         generators[device.index or 0].manual_seed(seed)
 
 
-def _has_fast_bf16(device: torch.device) -> bool:
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    if precision != "auto":
+        return precision == "bf16"
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

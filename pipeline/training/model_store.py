@@ -14,8 +14,8 @@ from fieldcut import FieldcutError
 from fieldcut.pipeline.base.ownership import discard
 from fieldcut.pipeline.base.storage import Location, digest, file_name, load_document, save_document
 from fieldcut.pipeline.data.fields.schema import Schema
-from fieldcut.pipeline.runtime.memory import PIECE_BYTES
 from fieldcut.pipeline.training.network import Network
+from fieldcut.pipeline.training.tiles import piece_rows
 from fieldcut.selection.shards import Shard
 
 MANIFEST = "model.json"
@@ -39,7 +39,7 @@ def save_model(
     world, written = network.world, list[dict[str, Any]]()
     world.from_leader(lambda: discard(folder, MODEL_FILES))
     for shard, accumulator in zip_longest(network.tables.shards, accumulators):
-        rows = PIECE_BYTES // (4 * shard.weights.shape[1])
+        rows = piece_rows(4 * shard.weights.shape[1])
         for start in range(0, len(shard.weights) * (world.leads or not shard.replicated), rows):
             block, corner = shard.weights[start : start + rows], (shard.first_row + start, shard.first_column)
             entry = {"table": shard.table, "first_row": corner[0], "first_column": corner[1], "rows": len(block)}

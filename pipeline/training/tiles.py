@@ -44,7 +44,7 @@ class Tile:
         if self.bytes <= PIECE_BYTES:
             yield self
             return
-        rows = max(1, PIECE_BYTES * self.shape[0] // self.bytes)
+        rows = piece_rows(self.bytes // self.shape[0])
         for start in range(0, self.shape[0], rows):
             yield replace(
                 self,
@@ -55,6 +55,10 @@ class Tile:
 
     def _rows(self, start: int, stop: int) -> torch.Tensor:
         return self.open()[start:stop]
+
+
+def piece_rows(row_bytes: int) -> int:
+    return max(1, PIECE_BYTES // row_bytes)
 
 
 def tiles_of(name: str, tensor: Any) -> list[Tile]:

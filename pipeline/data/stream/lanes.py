@@ -60,12 +60,16 @@ class Lanes:
         self._resident: dict[tuple[int, int], Block] | None = {} if fits else None
 
     @staticmethod
-    def held_bytes(split: EncodedSplit, row_bytes: int, ranks: int, device_type: str, threads: int) -> tuple[int, int]:
-        """The most that a rank holds while it reads such rows: on its device, and on their way there."""
-        lanes = len(Order.lanes_for(ranks))
-        block, window = min(split.block_rows, -(-split.rows // lanes)) * row_bytes, 4 * _WINDOW_CELLS[device_type]
-        on_device = -(-lanes // ranks) * block + _WINDOW_COPIES * min(window, split.rows * row_bytes // ranks)
-        return on_device, (_AHEAD[device_type] + 2) * threads * min(split.block_rows, split.rows) * row_bytes
+    def held_bytes(
+        splits: Sequence[EncodedSplit], row_bytes: int, ranks: int, device_type: str, threads: int
+    ) -> tuple[int, int]:
+        """The most that a rank holds while it reads these splits in turns: on its device, and on the way there."""
+        lanes, blocks, on_the_way = len(Order.lanes_for(ranks)), 0, 0
+        for split in splits:
+            blocks += -(-lanes // ranks) * min(split.block_rows, -(-split.rows // lanes)) * row_bytes
+            on_the_way += (_AHEAD[device_type] + 2) * threads * min(split.block_rows, split.rows) * row_bytes
+        window = min(4 * _WINDOW_CELLS[device_type], max(split.rows for split in splits) * row_bytes // ranks)
+        return blocks + _WINDOW_COPIES * window, on_the_way
 
     def windows(
         self,

@@ -5,8 +5,9 @@ import pytest
 
 from benchmarks.verdict import simulate
 from fieldcut import FieldcutError
+from fieldcut.pipeline.runtime import buckets
 from fieldcut.selection.verdict import Tolerance, judge
-from tests.helpers import write
+from tests.helpers import result_of, shell, write
 
 SCORED = simulate(0, rows=20_000, loss=0, seed_deviation=0.0001)
 IDS = np.arange(20_000)
@@ -27,6 +28,30 @@ def test_files_give_the_same_verdict_as_arrays(run, tmp_path):
     verdict, expected = run("verify", **files, out=tmp_path / "run")["verdict"], judge(SCORED, Tolerance())
     assert (verdict["outcome"], verdict["interval"]) == (expected.outcome, expected.interval)
     assert expected.outcome.capitalize() in (tmp_path / "run/report.html").read_text()
+
+
+def test_a_verdict_from_many_buckets_or_two_ranks_is_that_of_one(run, tmp_path, monkeypatch):
+    def shuffled(scores, seed):
+        order = np.random.default_rng(seed).permutation(IDS)
+        return {"id": order, "score": scores[order]}
+
+    truth = {"id": IDS, "label": SCORED.labels, "country": IDS % 3, "user": IDS % 3001, "weight": 1 + IDS % 2}
+    keys = [f"data.test={write(tmp_path / 'truth.parquet', truth)}", "data.segments=country", "data.group=user"]
+    keys += ["data.weight=weight", "key=id", *map("=".join, score_files(tmp_path, shuffled).items())]
+    whole = run("verify", *keys, out=tmp_path / "whole")
+    shell("fieldcut", "verify", *keys, "workers=2", f"out={tmp_path}/ranks")
+    monkeypatch.setattr(buckets, "BUCKET_ROWS", 1500)
+    monkeypatch.setattr(buckets, "_HELD_BYTES", 1000)
+    for result in (result_of(tmp_path / "ranks"), run("verify", *keys, out=tmp_path / "buckets")):
+        assert numbers_in(result["verdict"]) == pytest.approx(numbers_in(whole["verdict"]), abs=1e-9)
+
+
+def numbers_in(value):
+    if isinstance(value, dict):
+        return numbers_in(list(value.values()))
+    if isinstance(value, list):
+        return [number for each in value for number in numbers_in(each)]
+    return [value] if isinstance(value, int | float) else []
 
 
 def test_rows_are_matched_by_key_to_labels_held_elsewhere(run, tmp_path):

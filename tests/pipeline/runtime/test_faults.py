@@ -46,6 +46,7 @@ def test_sigkill_at_random_moments_ends_in_the_unbroken_model(clicks, tmp_path):
 
 def test_sigterm_saves_and_the_checkpoint_goes_from_two_ranks_to_one_and_back(run, clicks, tmp_path):
     keys = [f"data.path={clicks}", *QUICK, *EXACT, *LONG, "sharding.column_wise=[ad]", "sharding.data_parallel=[site]"]
+    keys += ["sharding.row_wise=[session,position]"]
     keys += ["train.tensorboard=true", "train.learning_rate=0.0003", "train.table_learning_rate=0.1", "train.epochs=20"]
     run("train", *keys, out=tmp_path / "unbroken")
     folder, steps = tmp_path / "stopped", [""]

@@ -1,19 +1,26 @@
-"""Two network namespaces as two machines, and plans for clusters that are not here."""
+"""Two network namespaces as two machines."""
 
 import os
-import re
 import shutil
 import subprocess
 
 import numpy as np
 import psutil
+import pyarrow.csv
 import pytest
-import yaml
 
-from fieldcut import FieldcutError
-from tests.helpers import EXACT, QUICK, ROOT, assert_all_end, result_of, scores_in, shell, wait_for, weights_of
-
-TERABYTE = ROOT / "examples/criteo_terabyte.yaml"
+from fieldcut.pipeline.clicks.demo import demo_rows
+from tests.helpers import (
+    EXACT,
+    QUICK,
+    assert_all_end,
+    contents,
+    result_of,
+    scores_in,
+    shell,
+    wait_for,
+    weights_of,
+)
 
 
 @pytest.fixture
@@ -85,58 +92,17 @@ def test_machines_with_different_settings_are_refused(machines, clicks):
         assert status == 1 and "other settings" in printed
 
 
-@pytest.mark.parametrize("nodes", [1, 8])
-def test_a_dry_run_places_terabyte_tables_on_gpus_that_are_not_here(run, nodes, capsys):
-    run("train", "dry_run=true", "resources.gpus=8", "resources.memory=2TiB", tables=TERABYTE, nodes=nodes)
-    printed = capsys.readouterr().out
-    assert f"{nodes} machine(s)" in printed and len(re.findall(r"C\d+ +(?:row|table)_wise", printed)) == 26
-    per_gpu = re.findall(r"([\d.]+) GiB +([\d.]+) GiB +[\d.]+ GiB", printed.partition("Memory per rank")[2])
-    assert per_gpu and all(float(taken) < 80 for _, taken in per_gpu)
-    assert max(float(tables) for tables, _ in per_gpu) >= 97.3 / (8 * nodes)
-
-
-def test_tables_that_do_not_fit_are_refused_unless_offloaded(run, capsys):
-    keys = ["train", "dry_run=true", "resources.gpus=2", "resources.memory=2TiB", f"tables={TERABYTE}"]
-    with pytest.raises(FieldcutError, match=r"97\.\d GiB of tables do not fit.*sharding.offload=\[C1\]"):
-        run(*keys)
-    with pytest.raises(FieldcutError, match=r"97\.\d GiB of one machine's own memory"):
-        run(*keys, "resources.gpus=8", "resources.memory=64GiB")
-    run(*keys, "sharding.offload=[C1,C10,C20]", "sharding.table_wise=[*]")
-    assert capsys.readouterr().out.count("in host memory") == 3
-
-
-@pytest.mark.parametrize(
-    ("keys", "message"),
-    [
-        (["sharding.row_wise=[ad]"], "'ad' cannot be row_wise on CPUs. Use table_wise, column_wise or data_parallel"),
-        (["sharding.column_wise=[add]"], "Did you mean 'ad'"),
-        (["sharding.column_wise=[ad]", "sharding.table_wise=[t_ad]"], "in both"),
-        ([f"data.fields.{name}.buckets=1000000000" for name in ("ad", "site", "session", "browser")], "do not fit"),
-    ],
-)
-def test_an_impossible_placement_is_refused_before_anything_is_allocated(run, clicks, tmp_path, keys, message):
-    with pytest.raises(FieldcutError, match=message):
-        run("train", f"data.path={clicks}", *keys, out=tmp_path)
-
-
-def request_for(scheduler, *options):
-    keys = ["nodes=2", "resources.gpus=8", "resources.memory=64GiB", "resources.image=registry.example/fieldcut:1"]
-    keys += ["resources.retries=5", "resources.mounts=[type=volume src=shared dst=/shared]", "data.path=/shared/a b"]
-    done = shell(
-        "torchx", "run", "-s", scheduler, "--dryrun", "--workspace=", *options, "torchx_components/autofield.py", *keys
+def test_machines_share_the_encoding_of_text_and_each_gets_all_of_it(machines, run, tmp_path):
+    rows = demo_rows(12_000)
+    (folder := tmp_path / "rows").mkdir()
+    for part in range(4):
+        pyarrow.csv.write_csv(rows[3000 * part :][:3000], folder / f"{part}.csv")
+    keys = ["train", f"data.path={folder}", *QUICK, *EXACT, "train.epochs=1"]
+    (leader, status), other = finish([machines(node, *keys, f"out={tmp_path}/two") for node in (0, 1)])
+    assert (status, other) == (0, ("", 0)), leader
+    assert result_of(tmp_path / "two")["test"] == pytest.approx(run(*keys, out=tmp_path / "one")["test"], abs=1e-4)
+    first, second = (
+        {name: data for name, data in contents(tmp_path / f"cache{node}").items() if name.endswith(".parquet")}
+        for node in (0, 1)
     )
-    return done.stdout.partition("=== SCHEDULER REQUEST ===")[2]
-
-
-def test_the_kubernetes_request_has_a_pod_per_machine():
-    job = yaml.safe_load(request_for("kubernetes", "-cfg", "queue=default"))["spec"]
-    assert job["maxRetry"] == 5 and len(job["tasks"]) == 2
-    for node, task in enumerate(job["tasks"]):
-        (container,) = task["template"]["spec"]["containers"]
-        assert (
-            container["image"] == "registry.example/fieldcut:1"
-            and container["resources"]["limits"]["nvidia.com/gpu"] == "8"
-        )
-        assert container["command"][:2] == ["fieldcut", "select"] and f"node={node}" in container["command"]
-        assert "/shared" in [mount["mountPath"] for mount in container["volumeMounts"]]
-    assert "leader=env:VC_SELECT_0_HOSTS" in container["command"]
+    assert first and first == second

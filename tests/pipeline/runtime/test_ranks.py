@@ -4,8 +4,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import log_loss, roc_auc_score
 
+from fieldcut.configs.cluster_settings import SHARDING_TYPES
 from fieldcut.pipeline.clicks.demo import demo_rows
 from tests.helpers import (
     EXACT,
@@ -85,6 +86,14 @@ def test_one_and_two_ranks_choose_the_same_cut(data, tmp_path, selector):
     assert one["pruned"]["auc"] == pytest.approx(two["pruned"]["auc"], abs=1e-4)
 
 
+def test_with_batch_norm_the_saved_model_is_the_one_that_every_rank_judged(run, data, tmp_path):
+    keys = [*splits_of(data), *QUICK, "model.batch_norm=true", "device=cpu", "workers=2", f"out={tmp_path}/run"]
+    shell("fieldcut", "train", *keys)
+    run("predict", model_dir=tmp_path / "run/model", input=data / "test.parquet", output=tmp_path / "s")
+    saved = log_loss(pq.read_table(data / "test.parquet")["label"], scores_in(tmp_path / "s"))
+    assert saved == pytest.approx(result_of(tmp_path / "run")["test"]["logloss"], abs=1e-6)
+
+
 def test_a_rank_may_hold_no_table_and_get_no_row(data, tmp_path):
     keys = [
         *splits_of(data),
@@ -144,8 +153,9 @@ def test_every_sharding_type_trains_the_same_model_on_two_ranks(run, data, tmp_p
     keys = [*splits_of(data), *QUICK, *EXACT, "train.epochs=1", "model=wide_deep", "device=cpu"]
     split = ["sharding.column_wise=[t_ad,t_price]"]
     run("train", *keys, *split, out=tmp_path / "one")
-    shell("fieldcut", "train", *keys, *split, "sharding.data_parallel=[*]", "workers=2", f"out={tmp_path}/two")
-    assert {place["sharding"] for place in result_of(tmp_path / "two")["plan"]} == {"column_wise", "data_parallel"}
+    split += ["sharding.row_wise=[site,latency]", "sharding.table_wise=[position]", "sharding.data_parallel=[*]"]
+    shell("fieldcut", "train", *keys, *split, "workers=2", f"out={tmp_path}/two")
+    assert {place["sharding"] for place in result_of(tmp_path / "two")["plan"]} == set(SHARDING_TYPES)
     fused = weights_of(tmp_path / "one/model")
     for name, tensor in weights_of(tmp_path / "two/model").items():
         np.testing.assert_allclose(tensor, fused[name], atol=2e-4, rtol=1e-3, err_msg=name)
@@ -184,6 +194,17 @@ def test_next_item_models_run_on_gpus(log, tmp_path, model):
 def test_click_models_train_on_gpus_with_an_offloaded_table(clicks, tmp_path, model):
     shell("fieldcut", "train", f"data.path={clicks}", f"model={model}", "sharding.offload=[ad]", f"out={tmp_path}")
     assert result_of(tmp_path)["test"]["auc"] > 0.78
+
+
+@GPU
+def test_a_cached_offloaded_table_trains_and_is_saved_as_one_on_the_gpu(clicks, tmp_path):
+    keys = [f"data.path={clicks}", *QUICK, *EXACT, "data.fields.ad.buckets=100000", "sharding.table_wise=[*]"]
+    shell("fieldcut", "train", *keys, "workers=1", f"out={tmp_path}/plain")
+    shell("fieldcut", "train", *keys, "workers=1", "sharding.offload=[ad]", f"out={tmp_path}/cached")
+    assert [place["table"] for place in result_of(tmp_path / "cached")["plan"] if place["cached"]] == ["t_ad"]
+    plain = weights_of(tmp_path / "plain/model")
+    for name, tensor in weights_of(tmp_path / "cached/model").items():
+        np.testing.assert_allclose(tensor, plain[name], atol=2e-4, rtol=1e-3, err_msg=name)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[GPU, two_gpus])])

@@ -9,11 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
 import yaml
+from sklearn.metrics import roc_auc_score
 
 from fieldcut import FieldcutError
 from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.runtime import stopping
-from tests.helpers import QUICK, SMALL_SEQUENCE, model_id, write
+from tests.helpers import QUICK, SMALL_SEQUENCE, model_id, scores_in, write
 
 
 @pytest.fixture
@@ -52,6 +53,19 @@ def test_a_click_job_that_is_stopped_again_and_again_gives_the_same_model(run, s
     assert model_id(tmp_path / "stopped") == model_id(tmp_path / "unbroken")
     assert json.loads((tmp_path / "stopped/result.json").read_text()).get("curve") == unbroken.get("curve")
     assert not (tmp_path / "stopped/checkpoints").exists()
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_large_tables_resume_exactly_and_score_as_small_ones(run, stopped_run, as_if_large, clicks, tmp_path, epochs):
+    keys = ["train", f"data.path={clicks}", *QUICK, f"train.epochs={epochs}"]
+    small = run(*keys, out=tmp_path / "small")
+    as_if_large()
+    large = run(*keys, out=tmp_path / "large")
+    assert large["valid"]["auc"] == pytest.approx(small["valid"]["auc"], abs=2e-3) and large["valid"] != small["valid"]
+    assert stopped_run(3 * epochs, *keys, out=tmp_path / "stopped") >= 2
+    assert model_id(tmp_path / "stopped") == model_id(tmp_path / "large")
+    run("predict", model_dir=tmp_path / "large/model", input=clicks, output=tmp_path / "scores")
+    assert roc_auc_score(pq.read_table(clicks)["label"], scores_in(tmp_path / "scores")) > 0.8
 
 
 @pytest.mark.parametrize("model", ["manas", "manas_paper"])
@@ -108,6 +122,16 @@ def test_a_warm_start_keeps_each_ids_row_and_beats_a_cold_one(run, days, tmp_pat
     gone = before.index("ad-0") + 2
     np.testing.assert_allclose(new[gone], old[gone], rtol=1e-5)
     assert np.corrcoef(new[: len(old)].ravel(), old.ravel())[0, 1] > 0.95
+
+
+def test_a_warm_start_finds_its_rows_in_a_model_of_many_files(run, as_if_large, clicks, tmp_path):
+    keys = ["train", f"data.path={clicks}", *QUICK, "data.fields.site.buckets=500"]
+    as_if_large()
+    first = run(*keys, out=tmp_path / "first")
+    still = ["train.epochs=1", "train.learning_rate=1e-9", "train.table_learning_rate=1e-9"]
+    second = run(*keys, *still, warm_start=tmp_path / "first/model", out=tmp_path / "second")
+    assert all(len(list(tmp_path.glob(f"first/model/tables/t_{name}@*"))) > 3 for name in ("ad", "site"))
+    assert second["test"] == pytest.approx(first["test"], abs=1e-4)
 
 
 def test_a_pruned_model_starts_from_the_full_one(run, days, tmp_path, capsys):
