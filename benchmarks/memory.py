@@ -39,7 +39,6 @@ CASES = {
         ("train", "train.epochs=1", "train.batch_size=32768", "model.hidden=[1024,512]"),
     ),
     "xdeepfm": ((100_000, 26, 13), ("train", "train.epochs=1", "train.batch_size=4096", "model=xdeepfm")),
-    # The plan's factors were not fitted to these.
     "fp32": ((150_000, 60, 20), ("train", "train.epochs=2", "train.batch_size=8192", "train.precision=fp32")),
     "dcn_v2": ((1_000_000, 12, 4), ("train", "train.epochs=1", "model=dcn_v2", "data.fields.C9.buckets=4000000")),
     "deepfm, two ranks": ((300_000, 20, 5), (*SELECT, "model=deepfm", "verdict.seeds=1", "workers=2")),
@@ -106,8 +105,7 @@ def export(folder, keys):
     train = ["train", f"data.path={data}", TABLE, "train.epochs=1", *keys]
     jobs = {"train": [*train, f"out={folder}/run"], "warm start": [*train, f"warm_start={model}", f"out={folder}/warm"]}
     jobs["predict"] = ["predict", f"model_dir={model}", f"input={data}", f"output={folder}/scores"]
-    for form in ("int8", "onnx"):
-        jobs[form] = ["export", f"model_dir={model}", f"formats=[{form}]", f"input={data}", f"output={folder}/{form}"]
+    jobs["export"] = ["export", f"model_dir={model}", f"input={data}", f"output={folder}/export"]
     for name, words in jobs.items():
         seconds, peak = measure(*words, f"cache={folder}/cache")
         print(f"A 2 GiB table, {name}: {seconds:.0f} s, {peak:,.0f} MiB", flush=True)

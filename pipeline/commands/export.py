@@ -19,14 +19,16 @@ from fieldcut.pipeline.data.sources.source import Source
 from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.report.terminal import show_tables
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.serving.onnx_model import onnx_inputs, save_onnx
+from fieldcut.pipeline.serving.onnx_model import onnx_scorer, save_onnx
 from fieldcut.pipeline.serving.quantised import save_quantised
 from fieldcut.pipeline.serving.scorer import Scorer
 from fieldcut.pipeline.studies.findings import Table
+from fieldcut.pipeline.training.model_store import StoredModel
 from fieldcut.selection.metrics import auc, has_both_classes
 
 _MAX_ROWS = 1_000_000
 _MAX_ONNX_GAP, _MAX_INT8_LOSS = 1e-4, 0.0005
+_SCORING_FORMS, _ONNX_FILE = ["int8", "onnx"], "onnx/model.onnx"
 Score = Callable[[pa.Table], Array]
 
 
@@ -46,49 +48,55 @@ def _export(job: ExportJob, output: Location, world: World) -> None:
             raise FieldcutError("input= holds no rows to check the export on. Check the path.")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Location.of(temporary)
-        scorers = _write(job, original, folder)
-        weights = {"original": original.stored.folder} | {name: folder / name for name in scorers}
-        checks = _check({"original": original.score} | scorers, original, source) if source and scorers else {}
-        for name, found in checks.items():
-            found["bytes"] = _weight_bytes(weights[name])
+        _write(job.formats, original, folder)
+        stored, checks = original.stored, {}
+        if source and (forms := [name for name in _SCORING_FORMS if name in job.formats]):
+            scores = {"original": _scores(original.score, source, stored)}
+            _free_tables(original)
+            for name in forms:
+                scores[name] = _scores(_scorer(name, folder, stored, job), source, stored)
+            checks = _compare(scores, source)
+            for name, found in checks.items():
+                found["bytes"] = _weight_bytes(folder / name if name in forms else stored.folder)
         if (gap := checks.get("onnx", {}).get("largest_gap", 0)) > _MAX_ONNX_GAP:
             raise FieldcutError(f"ONNX's scores differ from the model's by up to {gap:.2g}. Nothing was written.")
-        publish_export(folder, output, {"model": original.id, "formats": job.formats, "checks": checks})
+        publish_export(folder, output, {"model": stored.manifest["id"], "formats": job.formats, "checks": checks})
     _show(checks)
     say(f"Wrote {', '.join(job.formats)} to {output}")
 
 
-def _write(job: ExportJob, original: Scorer, folder: Location) -> dict[str, Score]:
-    """Returns how to score with each format that can."""
-    scorers: dict[str, Score] = {}
-    if "columns" in job.formats:
+def _write(formats: list[str], original: Scorer, folder: Location) -> None:
+    if "columns" in formats:
         (folder / "columns.txt").write_bytes("".join(f"{name}\n" for name in original.columns).encode())
-    if "json" in job.formats:
+    if "json" in formats:
         original.schema.save(folder / "json/tables.json")
-    if "int8" in job.formats:
+    if "int8" in formats:
         save_quantised(original.network, original.stored, folder / "int8")
-        scorers["int8"] = Scorer((folder / "int8").path, allow_model=job.allow_model).score
-    if "onnx" in job.formats:
-        import onnxruntime
-
+    if "onnx" in formats:
         original.schema.save(folder / "onnx/encoding.json")
-        save_onnx(original.network, path := Path(folder.path, "onnx/model.onnx"))
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        scorers["onnx"] = lambda rows: np.concatenate(
-            [session.run(None, onnx_inputs(*batch))[0] for batch in original.batches(original.encode(rows), len(rows))]
-        )
-    return scorers
+        save_onnx(original.network, Path(folder.path, _ONNX_FILE))
 
 
-def _check(scorers: dict[str, Score], original: Scorer, source: Source) -> dict[str, dict[str, Any]]:
-    label = [source.settings.label] if source.settings.label in source.types else []
-    parts: dict[str, list[Array]] = {name: [] for name in scorers}
-    of_chunks = [np.empty(0)]
-    for rows in _first_rows(source, list(dict.fromkeys([*original.columns, *label]))):
-        of_chunks += [read_labels(rows, source.settings)] if label else []
-        for name, score in scorers.items():
-            parts[name].append(score(rows))
-    scores, labels = {name: np.concatenate(part) for name, part in parts.items()}, np.concatenate(of_chunks)
+def _free_tables(original: Scorer) -> None:
+    """To make room for the other forms. Dropping the scorer would not do, since torch's exporter holds on to it."""
+    for shard in original.network.tables.shards:
+        shard.weights.untyped_storage().resize_(0)
+
+
+def _scorer(form: str, folder: Location, stored: StoredModel, job: ExportJob) -> Score:
+    if form == "onnx":
+        return onnx_scorer(Path(folder.path, _ONNX_FILE), stored.schema)
+    return Scorer((folder / form).path, allow_model=job.allow_model).score
+
+
+def _scores(score: Score, source: Source, stored: StoredModel) -> Array:
+    return np.concatenate([score(rows) for rows in _first_rows(source, stored.schema.columns)])
+
+
+def _compare(scores: dict[str, Array], source: Source) -> dict[str, dict[str, Any]]:
+    label = source.settings.label
+    chunks = _first_rows(source, [label]) if label in source.types else ()
+    labels = np.concatenate([np.empty(0), *(read_labels(rows, source.settings) for rows in chunks)])
     weights = np.ones(len(labels))
     aucs = {
         name: auc(labels, found, weights).value for name, found in scores.items() if has_both_classes(labels, weights)

@@ -20,8 +20,9 @@ _SMALL_TABLES = 128 * MIB
 _FEW_ROWS, _FREQUENT_SHARE = 4096, 0.02
 # FBGEMM's cache holds this share of an offloaded table's rows, with 16 bytes of state each, and maps every row in 4.
 _CACHED_SHARE = 0.2
-# Python, the libraries and their threads, and the agent. Those of a GPU are allowances, and have not been measured.
-_CPU_PROGRAM, _AGENT = 450 * MIB, 70 * MIB
+# Python and the libraries: a worker's own part, and what a machine's workers share with their agent.
+_CPU_PROGRAM, _SHARED_PROGRAM = 230 * MIB, 290 * MIB
+# These are allowances, and have not been measured.
 _GPU_PROGRAM_ON_HOST, _GPU_CONTEXT, _NCCL_BUFFERS = 4 * GIB, GIB, GIB
 # On a CPU the system's file cache holds more rows at little cost.
 _CPU_RESIDENT_ROOM = 64 * MIB
@@ -173,7 +174,7 @@ def resident_room(cluster: Cluster, taken: int) -> int:
 def beside_tables(cluster: Cluster, needs: Needs) -> Memory:
     """What a rank holds that has no table."""
     if not cluster.gpu_bytes:
-        program = {"Program": _CPU_PROGRAM + _AGENT // cluster.workers}
+        program = {"Program": _CPU_PROGRAM + _SHARED_PROGRAM // cluster.workers}
         return Memory(Counter(), Counter(program) + Counter(needs.device) + Counter(needs.host), 0)
     gpu = Counter({"Program": _GPU_CONTEXT + _NCCL_BUFFERS * (cluster.size > 1)}) + Counter(needs.device)
     return Memory(gpu, Counter({"Program": _GPU_PROGRAM_ON_HOST}) + Counter(needs.host), 0)

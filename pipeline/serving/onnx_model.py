@@ -3,18 +3,21 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import nn
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from fieldcut.pipeline.clicks.network import ClickNetwork
+from fieldcut.pipeline.clicks.network import ClickNetwork, scoring_rows
 from fieldcut.pipeline.data.fields.encode import Bags
+from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.sources.values import Array
+from fieldcut.pipeline.serving.scorer import encode_rows
 
 # One ONNX file holds under 2 GiB. Larger weights go to a second file.
 _INLINE_BYTES = 2**30
@@ -50,6 +53,20 @@ def onnx_inputs(bags: Mapping[str, Bags], start: int, stop: int) -> dict[str, Ar
         ids[used], weights[used] = field.ids[part], 1 if field.weights is None else field.weights[part]
         inputs |= {f"{name}.ids": ids, f"{name}.weights": weights}
     return inputs
+
+
+def onnx_scorer(path: Path, schema: Schema) -> Callable[[pa.Table], Array]:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    size = scoring_rows(len(schema.fields), "cpu")
+
+    def score(rows: pa.Table) -> Array:
+        bags = encode_rows(rows, schema)
+        batches = (onnx_inputs(bags, start, min(start + size, len(rows))) for start in range(0, len(rows), size))
+        return np.concatenate([session.run(None, inputs)[0] for inputs in batches])
+
+    return score
 
 
 def save_onnx(network: ClickNetwork, path: Path) -> None:

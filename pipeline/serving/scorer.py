@@ -12,6 +12,7 @@ from fieldcut.configs.checks import closest, suggest
 from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.clicks.network import load_click_model
 from fieldcut.pipeline.data.fields.encode import Bags, encode_field
+from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.sources.values import Array, python_column
 from fieldcut.pipeline.runtime.threads import threaded
 from fieldcut.pipeline.runtime.world import World
@@ -21,6 +22,13 @@ from fieldcut.pipeline.training.model_store import StoredModel
 
 # Up to here, handing columns to threads takes longer than encoding them.
 _FEW_ROWS = 4096
+
+
+def encode_rows(rows: pa.Table, schema: Schema) -> dict[str, Bags]:
+    encoded = Problems.each(
+        lambda name: encode_field(name, schema, rows), schema.fields, threaded if len(rows) > _FEW_ROWS else map
+    )
+    return {name: Bags.of(column, schema.table_of[name].num_embeddings) for name, column in encoded.items()}
 
 
 class Scorer:
@@ -49,11 +57,7 @@ class Scorer:
         return np.concatenate([np.empty(0), *map(self.score_batch, self.batches(self.encode(table), len(table)))])
 
     def encode(self, rows: pa.Table) -> dict[str, Bags]:
-        schema = self.schema
-        encoded = Problems.each(
-            lambda name: encode_field(name, schema, rows), schema.fields, threaded if len(rows) > _FEW_ROWS else map
-        )
-        return {name: Bags.of(column, schema.table_of[name].num_embeddings) for name, column in encoded.items()}
+        return encode_rows(rows, self.schema)
 
     def batches(self, bags: Mapping[str, Bags], rows: int) -> Iterator[tuple[Mapping[str, Bags], int, int]]:
         size = self.network.scoring_rows
