@@ -24,6 +24,7 @@ class Slices:
     sizes: Sequence[int]
     cut: Callable[[Scored], Iterable[tuple[int, Scored]]] = lambda part: [(0, part)]
     sampled: int = SAMPLED_ROWS
+    with_group_auc: bool = True
 
     def of(self, parts: Parts) -> Iterator[tuple[int, Scored]]:
         return (each for part in parts.read() for each in self.cut(part))
@@ -45,7 +46,7 @@ def tally_slices(parts: Parts, slices: Slices) -> list[list[Tally]]:
     del drawn, samples
     for number, rows in slices.of(parts):
         for model, scores in zip(tallies[number], rows.models, strict=True):
-            model.add(_with(rows, scores))
+            model.add(_with(rows, scores, slices))
     parts.add_up([sums for of_slice in tallies for model in of_slice for sums in model.sums])
     return tallies
 
@@ -59,7 +60,7 @@ def differences(
         for place, metric in enumerate(metrics):
             influence = np.zeros(len(rows.labels))
             for index, (model, scores) in enumerate(zip(tallies[number], rows.models, strict=True)):
-                influence += model.influence(metric, _with(rows, scores)) / (-seeds if index < seeds else seeds)
+                influence += model.influence(metric, _with(rows, scores, slices)) / (-seeds if index < seeds else seeds)
             moments[number, place] += moments_of(rows.by_draw(influence))
     parts.add_up([moments])
 
@@ -78,8 +79,9 @@ def compare(rows: Scored | Parts, metric: str) -> Difference:
     return differences(parts, Slices([parts.rows]), [tally(parts)], [metric])[0][metric]
 
 
-def _with(rows: Scored, scores: Array) -> Rows:
-    return rows.labels, scores, rows.weights, None if rows.groups is None else rows.group_numbers
+def _with(rows: Scored, scores: Array, slices: Slices) -> Rows:
+    groups = rows.group_numbers if slices.with_group_auc and rows.groups is not None else None
+    return rows.labels, scores, rows.weights, groups
 
 
 def _sample(models: Sequence[Array], share: float) -> Array:

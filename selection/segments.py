@@ -32,7 +32,8 @@ def compare_segments(parts: Parts, column: Column, metrics: Sequence[str]) -> li
     turns, found = dict(zip(sizes, sampled // _SAMPLED_AT_ONCE, strict=True)), []
     for _, of_turn in itertools.groupby(sizes, turns.get):
         numbers = {value: number for number, value in enumerate(of_turn)}
-        slices = Slices([sizes[value] for value in numbers], functools.partial(_cut, column, numbers), _SAMPLED_ROWS)
+        cut = functools.partial(_cut, column, numbers)
+        slices = Slices([sizes[value] for value in numbers], cut, _SAMPLED_ROWS, with_group_auc=False)
         changes = differences(parts, slices, tally_slices(parts, slices), metrics)
         found += [Segment(value, sizes[value], own) for value, own in zip(numbers, changes, strict=True)]
     return found

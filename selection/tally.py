@@ -12,7 +12,7 @@ Rows = tuple[Array, Array, Array, Array | None]
 
 
 class Tally:
-    """`sample` holds some of the scores, with the least and the greatest. Rows are labels, scores, weights and groups.
+    """`sample` holds some of the scores, with the least and the greatest. Rows are labels, scores, weights, group numbers.
 
     Each sampled score has a bin, and so has each gap between two. So AUC is exact if the sample holds all the scores,
     and otherwise off by at most about one over its size. Every group must come in one call of `add`.
@@ -31,7 +31,7 @@ class Tally:
     @classmethod
     def of(cls, labels: Array, scores: Array, weights: Array, groups: Array | None = None) -> "Tally":
         tally = cls(scores)
-        tally.add((labels, scores, weights, groups))
+        tally.add((labels, scores, weights, None if groups is None else np.unique(groups, return_inverse=True)[1]))
         return tally
 
     def add(self, rows: Rows) -> None:
