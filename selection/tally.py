@@ -8,11 +8,12 @@ import numpy as np
 from fieldcut.selection.metrics import Array, Ranking, entropy, group_aucs, row_losses
 
 _CALIBRATION_BINS = 10
+# Labels, scores, weights, and groups that are numbered from 0.
 Rows = tuple[Array, Array, Array, Array | None]
 
 
 class Tally:
-    """`sample` holds some of the scores, with the least and the greatest. Rows are labels, scores, weights, group numbers.
+    """`sample` holds some of the scores, with the least and the greatest.
 
     Each sampled score has a bin, and so has each gap between two. So AUC is exact if the sample holds all the scores,
     and otherwise off by at most about one over its size. Every group must come in one call of `add`.

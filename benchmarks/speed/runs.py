@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,7 @@ PEERS = Path(__file__).parent / "peers"
 
 @dataclass(frozen=True)
 class Run:
-    """`peak` is the most resident memory of all its processes together, in MiB."""
+    """`peak` is the most memory of all its processes together, in MiB, with shared pages counted once."""
 
     seconds: float
     peak: float
@@ -34,11 +35,12 @@ def timed(command, **options):
         process = psutil.Popen(list(map(str, command)), stdout=printed, stderr=subprocess.STDOUT, **options)
         while True:
             try:
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
-                status = process.wait(0.2)
+                status = process.wait(0.4)
                 break
-            except (psutil.TimeoutExpired, psutil.NoSuchProcess):
-                continue
+            except psutil.TimeoutExpired:
+                with suppress(psutil.NoSuchProcess):
+                    family = [process, *process.children(recursive=True)]
+                    peak = max(peak, sum(each.memory_full_info().pss for each in family))
         seconds = time.perf_counter() - started
         printed.seek(0)
         if status:
