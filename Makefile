@@ -1,6 +1,9 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
+# As workers do, which spares the tests that run in pytest's own process many page faults.
+KEEP_FREED_MEMORY := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456
+
 .PHONY: install demo test lint bench
 
 install: $(INSTALLED)
@@ -13,7 +16,7 @@ demo: $(INSTALLED)
 	$(BIN)/fieldcut select
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile
+	OMP_NUM_THREADS=1 $(KEEP_FREED_MEMORY) $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

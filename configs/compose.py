@@ -1,6 +1,7 @@
 """Turn command-line overrides into a job's typed settings."""
 
 import dataclasses
+import functools
 import os
 import re
 import typing
@@ -46,7 +47,7 @@ def compose_job(command: str, overrides: Sequence[str], inherited: Mapping[str, 
     chosen = {key: value for key, value in pairs if key in groups}
     inherited = {key: value for key, value in (inherited or {}).items() if key not in chosen}
     chosen |= {group: inherited[group]["name"] for group in ("model", "selection") if group in inherited}
-    _register()
+    _register(kind, *groups.values())
     try:
         with initialize_config_module("fieldcut.configs", version_base="1.3"):
             config = compose(kind, [*_search_path(), *(f"{groups[key]}={name}" for key, name in chosen.items())])
@@ -94,15 +95,16 @@ def _search_path() -> list[str]:
     return [f"hydra.searchpath=[{QuotedString(f'file://{Path(folder).absolute()}', Quote.single).with_quotes()}]"]
 
 
-def _register() -> None:
+@functools.cache
+def _register(kind: str, *groups: str) -> None:
+    """Only what one kind of job can use, since storing them all takes longer than composing."""
     store = ConfigStore.instance()
-    for command, job in JOBS.items():
-        store.store(command, job)
+    store.store(kind, JOBS[kind])
     store.store("any", DataSettings, group="data")
     for group, choices in (("model", MODEL_SETTINGS), ("selection", SELECTION_SETTINGS)):
-        for settings in choices:
+        for settings in choices if group in groups else ():
             store.store(settings.name, settings, group=group)
-    for name, model in SEQUENCE_MODEL_SETTINGS.items():
+    for name, model in SEQUENCE_MODEL_SETTINGS.items() if "sequence_model" in groups else ():
         store.store(name, {"model": model, "train": model.recipe}, group="sequence_model", package="_global_")
 
 

@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -91,11 +93,14 @@ def wait_for(condition, job):
 
 
 def weights_of(model):
-    return {
-        f"{path.relative_to(model)}/{name}": tensor
-        for path in model.rglob("*.safetensors")
-        for name, tensor in safetensors.numpy.load_file(path).items()
-    }
+    """Each file's tensors, with those of a table that is split by rows put together."""
+    parts = defaultdict(list)
+    for path in model.rglob("*.safetensors"):
+        stem = str(path.relative_to(model).with_suffix(""))
+        file, first_row, columns = re.fullmatch(r"(.*?)(?:@(\d+)(-\d+))?", stem).groups("0")
+        for name, tensor in safetensors.numpy.load_file(path).items():
+            parts[f"{file}{columns}/{name}"].append((int(first_row), np.atleast_1d(tensor)))
+    return {name: np.concatenate([tensor for _, tensor in sorted(of_rows)]) for name, of_rows in parts.items()}
 
 
 def model_id(run_folder):

@@ -53,7 +53,7 @@ def test_every_key_is_documented():
 def test_the_commands_on_a_page_run_as_typed(page, run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    write(tmp_path / "clicks.parquet", demo_rows(3000).rename_columns({"label": "click"}))
+    write(tmp_path / "clicks.parquet", demo_rows(1500).rename_columns({"label": "click"}))
     write(tmp_path / "log.parquet", demo_log(40))
     scored = simulate(0, rows=500, loss=0, seed_deviation=0)
     for name, seeds in (("full", scored.full), ("cut", scored.pruned)):

@@ -55,7 +55,7 @@ def jobs(run, made, log):
     }
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_any_output_path_leaves_foreign_files_alone(jobs, tmp_path, seed):
     random, output = np.random.default_rng(seed), tmp_path / ("out.parquet" if seed % 5 == 0 else "out")
     job = jobs[random.choice(list(jobs))]

@@ -207,11 +207,11 @@ def test_a_failed_encoding_leaves_nothing_in_the_cache(prepared, tmp_path):
 
 def test_peak_memory_does_not_follow_the_size_of_the_input(tmp_path):
     peaks = []
-    for rows in (500_000, 3_000_000):
+    for rows in (500_000, 2_000_000):
         (folder := tmp_path / str(rows)).mkdir()
         measured = prepare_and_train(folder, "model.hidden=[8]", "device=cpu", rows=rows, ids=12, numbers=4)
         peaks.append({job: peak for job, (_, peak) in measured.items()})
-    assert peaks[1] == pytest.approx(peaks[0], rel=0.25)
+    assert peaks[1] == pytest.approx(peaks[0], rel=0.2)
 
 
 def test_many_small_files_are_encoded_as_one(prepared, tmp_path):

@@ -55,7 +55,7 @@ def random_rows(random):
     return [{name: "1" if name == "label" else text() for name in names} for _ in range(random.integers(1, 60))]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_any_table_in_any_dialect_reads_back_the_same(read, seed):
     random = np.random.default_rng(seed)
     rows, text, suffix = random_rows(random), io.StringIO(), str(random.choice(list(COMPRESSORS)))

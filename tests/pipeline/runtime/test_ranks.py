@@ -69,7 +69,7 @@ def test_one_two_and_three_ranks_train_the_same_model(data, tmp_path):
 
 
 @pytest.mark.parametrize("selector", ["elimination", "autofield"])
-def test_one_and_two_ranks_choose_the_same_cut(data, tmp_path, selector):
+def test_one_and_two_ranks_choose_the_same_cut(run, data, tmp_path, selector):
     keys = [
         *splits_of(data),
         *QUICK,
@@ -79,9 +79,8 @@ def test_one_and_two_ranks_choose_the_same_cut(data, tmp_path, selector):
         "verdict.seeds=1",
         "device=cpu",
     ]
-    for workers in (1, 2):
-        shell("fieldcut", "select", *keys, f"workers={workers}", f"out={tmp_path}/{workers}")
-    one, two = result_of(tmp_path / "1"), result_of(tmp_path / "2")
+    shell("fieldcut", "select", *keys, "workers=2", f"out={tmp_path}/2")
+    one, two = run("select", *keys, out=tmp_path / "1"), result_of(tmp_path / "2")
     assert one["kept"] == two["kept"]
     assert one["pruned"]["auc"] == pytest.approx(two["pruned"]["auc"], abs=1e-4)
 
