@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fieldcut import FieldcutError
 from fieldcut.selection.budget import weigh
 from fieldcut.selection.contributions import Pooled, Price, Surrogate, Trial
 from fieldcut.selection.costs import Ledger, Move
@@ -20,6 +21,10 @@ _MIN_CORRELATION, _COPY_LIKENESS = 0.3, 0.85
 _STRONGER = 4
 # A table trained narrow loses only a small part of what cutting a trained one does.
 _NARROWING_LOSS = 0.05
+_NOT_FINITE = (
+    "The model's output or its gradient is not finite when a field is left out, so the search cannot go on. "
+    "Make the model accept an embedding of zeros, or lower train.learning_rate."
+)
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,8 @@ class Round:
         """Between one and `quota` steps, cheapest first."""
         while True:
             bids = self._propose(quota)
+            if not all(math.isfinite(bid.change) for bid in bids):
+                raise FieldcutError(_NOT_FINITE)
             if len(bids) == 1 and (bids[0].move,) not in self._tried:
                 # Its true price may put another move first.
                 self._try(bids)
@@ -174,6 +181,8 @@ class Round:
         if moves not in self._tried:
             closed = {column for bid in bids for column in bid.columns}
             self._tried[moves] = self._trial.measure([column for column in self._open if column not in closed])
+            if not math.isfinite(self._tried[moves][0]):
+                raise FieldcutError(_NOT_FINITE)
             if len(bids) == 1:
                 unaided = self._surrogate.price(bids[0].columns).unaided
                 self._surprises[moves[0]] = min(1.0, self._tried[moves][0] / max(unaided, 1e-12))

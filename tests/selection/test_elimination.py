@@ -60,6 +60,16 @@ def test_a_model_that_gives_nan_stops_the_search(ids):
         Elimination(costs, Budget(), 2, 0, torch.device("cpu")).finish([probe])
 
 
+def test_a_model_that_gives_nan_only_without_a_field_stops_the_search(ids):
+    def by_direction(pooled):
+        fields = pooled.values().unflatten(1, (-1, 8))
+        return (fields / fields.norm(dim=2, keepdim=True)).mean(dim=(1, 2))
+
+    probe, costs = probe_of(ids, torch.full((ROWS,), 0.5), by_direction)
+    with pytest.raises(FieldcutError, match="when a field is left out"):
+        Elimination(costs, Budget(), 2, 0, torch.device("cpu")).finish([probe])
+
+
 def test_fields_that_went_together_share_their_loss():
     costs = Costs([table("shared", 9, "a", "b"), table("c", 9)])
     search = Search([Step(Move(("a", "b")), 0.2, auc_loss=0.1), Step(Move(("c",)), 0.5)], Budget().rates(costs))
