@@ -31,7 +31,7 @@ _TRACED_ROWS = 16
 _DENSE_COPIES = 9
 _UNKNOWN_ROWS = 10**9
 # An allocator keeps freed blocks that fit no later request. Large ones it gives back.
-_MOST_SLACK = 128 * MIB
+_MOST_SLACK = 176 * MIB
 
 
 @dataclass(frozen=True)
