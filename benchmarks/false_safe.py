@@ -9,9 +9,9 @@ import sys
 import numpy as np
 from scipy.special import expit
 
-from fieldcut.selection.metrics import auc
-from fieldcut.selection.scored import Scored
-from fieldcut.selection.verdict import Tolerance, judge
+from fieldcut.selection.judging.metrics import auc
+from fieldcut.selection.judging.scored import Scored
+from fieldcut.selection.judging.verdict import Tolerance, judge
 
 CLICKS = (1, 3, 10, 30, 100, 300, 1000, 3000, 10_000)
 _TRUTH_CLICKS, _CLICK_RATE = 2_000_000, 0.3

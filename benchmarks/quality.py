@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.harness import SEEDS, Bench, given_splits, split_path
-from fieldcut.selection.comparison import compare
-from fieldcut.selection.scored import Scored
+from fieldcut.selection.judging.comparison import compare
+from fieldcut.selection.judging.scored import Scored
 
 
 def lightgbm_scores(name, numeric):

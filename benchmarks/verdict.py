@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 from scipy.special import expit, ndtri
 
-from fieldcut.selection.scored import Scored
-from fieldcut.selection.verdict import Tolerance, judge
+from fieldcut.selection.judging.scored import Scored
+from fieldcut.selection.judging.verdict import Tolerance, judge
 
 _AUC, _CLICK_RATE = 0.78, 0.25
 

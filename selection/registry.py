@@ -1,15 +1,15 @@
 """Every selector, by the name that `selection=` takes."""
 
-from fieldcut.selection.autofield import AL1, AL2, AL3, AutoField
-from fieldcut.selection.classical import GBDT, GBR, PCA, Lasso
-from fieldcut.selection.controls import CheapestFirst, RandomOrder
-from fieldcut.selection.elimination import Elimination
-from fieldcut.selection.idarts import IDARTS
-from fieldcut.selection.permutation import Permutation
+from fieldcut.selection.elimination.schedule import Elimination
+from fieldcut.selection.rivals.autofield import AL1, AL2, AL3, AutoField
+from fieldcut.selection.rivals.classical import GBDT, GBR, PCA, Lasso
+from fieldcut.selection.rivals.controls import CheapestFirst, RandomOrder
+from fieldcut.selection.rivals.idarts import IDARTS
+from fieldcut.selection.rivals.permutation import Permutation
+from fieldcut.selection.rivals.shark import Shark
+from fieldcut.selection.rivals.shufflegate import ShuffleGate
+from fieldcut.selection.rivals.variational_dropout import VariationalDropout
 from fieldcut.selection.selector import Selector
-from fieldcut.selection.shark import Shark
-from fieldcut.selection.shufflegate import ShuffleGate
-from fieldcut.selection.variational_dropout import VariationalDropout
 
 SELECTORS: dict[str, type[Selector]] = {
     "elimination": Elimination,

@@ -21,10 +21,10 @@ from fieldcut.pipeline.data.stream.pieces import EncodedSplit
 from fieldcut.pipeline.runtime.buckets import BUCKET_ROWS
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.replay import Replayed
-from fieldcut.selection.comparison import tally
-from fieldcut.selection.metrics import row_losses
-from fieldcut.selection.scored import Parts
-from fieldcut.selection.tally import Tally
+from fieldcut.selection.judging.comparison import tally
+from fieldcut.selection.judging.metrics import row_losses
+from fieldcut.selection.judging.scored import Parts
+from fieldcut.selection.judging.tally import Tally
 
 Predict = Callable[[Batch], torch.Tensor]
 # Gives a model's scores of the test rows from one number up to another.

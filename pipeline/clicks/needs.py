@@ -23,7 +23,7 @@ from fieldcut.pipeline.runtime.limits import usable_cores
 from fieldcut.pipeline.runtime.memory import MIB, PIECE_BYTES, Cluster, Needs, Plan, resident_room
 from fieldcut.pipeline.runtime.planning import buildable, plan_tables
 from fieldcut.pipeline.training.learner import uses_bf16
-from fieldcut.selection.comparison import SAMPLED_ROWS
+from fieldcut.selection.judging.comparison import SAMPLED_ROWS
 from fieldcut.selection.tables import embedding_bytes
 
 _TRACED_ROWS = 16

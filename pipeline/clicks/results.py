@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fieldcut.configs.jobs import ToleranceSettings
-from fieldcut.selection.scored import Parts
-from fieldcut.selection.tally import Tally
-from fieldcut.selection.verdict import Tolerance, judge
+from fieldcut.selection.judging.scored import Parts
+from fieldcut.selection.judging.tally import Tally
+from fieldcut.selection.judging.verdict import Tolerance, judge
 
 
 def tolerance_of(settings: ToleranceSettings) -> Tolerance:

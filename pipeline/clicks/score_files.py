@@ -25,7 +25,7 @@ from fieldcut.pipeline.data.splits.split import group_keys
 from fieldcut.pipeline.data.stream.pieces import SEGMENT
 from fieldcut.pipeline.runtime.buckets import BUCKET_ROWS, Buckets, bucket_count
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.selection.scored import Parts
+from fieldcut.selection.judging.scored import Parts
 
 MATCH_CURE = "Score the same test rows, in the same order or matched by key=COLUMN."
 # The column that holds a row's place in its file. No user's column has this name.

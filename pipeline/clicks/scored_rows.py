@@ -12,7 +12,7 @@ from fieldcut.pipeline.data.sources.values import Array, as_text, plain
 from fieldcut.pipeline.data.stream.pieces import SEGMENT
 from fieldcut.pipeline.runtime.buckets import BUCKET_ROWS, Buckets, Spool, bucket_count
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.selection.scored import Categories, Parts, Scored
+from fieldcut.selection.judging.scored import Categories, Parts, Scored
 
 _FULL, _PRUNED = "full/", "pruned/"
 

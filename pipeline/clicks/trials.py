@@ -30,7 +30,7 @@ from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.fitting import Validation
 from fieldcut.pipeline.training.model_store import StoredModel, save_model
 from fieldcut.pipeline.training.trial_store import Trial, TrialStore
-from fieldcut.selection import metrics
+from fieldcut.selection.judging import metrics
 
 # The share of one GPU's memory up to which each holds all the tables.
 _SMALL_TABLES = 0.1

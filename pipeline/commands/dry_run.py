@@ -18,7 +18,7 @@ from fieldcut.pipeline.report.words import duration
 from fieldcut.pipeline.runtime.memory import Cluster, Needs
 from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.selection.confirm import MAX_RETRAININGS
+from fieldcut.selection.judging.confirm import MAX_RETRAININGS
 
 _WARM_UP_STEPS, _TIMED_STEPS = 8, 24
 _USUAL_EPOCHS = 5

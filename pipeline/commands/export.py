@@ -24,7 +24,7 @@ from fieldcut.pipeline.serving.quantised import save_quantised
 from fieldcut.pipeline.serving.scorer import Scorer
 from fieldcut.pipeline.studies.findings import Table
 from fieldcut.pipeline.training.model_store import StoredModel
-from fieldcut.selection.metrics import auc, has_both_classes
+from fieldcut.selection.judging.metrics import auc, has_both_classes
 
 _MAX_ROWS = 1_000_000
 _MAX_ONNX_GAP, _MAX_INT8_LOSS = 1e-4, 0.0005

@@ -25,13 +25,13 @@ from fieldcut.pipeline.report.terminal import show_selection
 from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.trial_store import Trial
-from fieldcut.selection.comparison import compare, tally
-from fieldcut.selection.confirm import Attempt, confirm_cut
 from fieldcut.selection.curve import Point, Search
-from fieldcut.selection.difference import Difference
 from fieldcut.selection.explain import explain_fields
-from fieldcut.selection.metrics import entropy
-from fieldcut.selection.scored import Scored
+from fieldcut.selection.judging.comparison import compare, tally
+from fieldcut.selection.judging.confirm import Attempt, confirm_cut
+from fieldcut.selection.judging.difference import Difference
+from fieldcut.selection.judging.metrics import entropy
+from fieldcut.selection.judging.scored import Scored
 from fieldcut.selection.tables import Cut
 
 _SEARCH = "search.json"

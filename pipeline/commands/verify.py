@@ -16,10 +16,10 @@ from fieldcut.pipeline.clicks.warnings import model_warnings
 from fieldcut.pipeline.report.page import write_page
 from fieldcut.pipeline.report.terminal import show_verdict
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.selection.comparison import compare, tally
-from fieldcut.selection.scored import Parts
-from fieldcut.selection.tally import Tally
-from fieldcut.selection.verdict import Census
+from fieldcut.selection.judging.comparison import compare, tally
+from fieldcut.selection.judging.scored import Parts
+from fieldcut.selection.judging.tally import Tally
+from fieldcut.selection.judging.verdict import Census
 
 # A file without labels or a key, whose AUC lags this far behind another's, may hold its rows in another order.
 _SUSPICIOUS_LAG = 0.01

@@ -8,12 +8,12 @@ from torchrec import DataType
 
 from fieldcut import FieldcutError
 from fieldcut.selection.budget import Budget
-from fieldcut.selection.confirm import confirm_cut
 from fieldcut.selection.costs import DIMENSIONS, Costs, Move
 from fieldcut.selection.curve import Point, Search, Step
-from fieldcut.selection.difference import Difference
+from fieldcut.selection.judging.confirm import confirm_cut
+from fieldcut.selection.judging.difference import Difference
+from fieldcut.selection.judging.verdict import Tolerance
 from fieldcut.selection.tables import Cut, embedding_bytes
-from fieldcut.selection.verdict import Tolerance
 from tests.helpers import table
 
 SHARED = [table("items", 1000, "item", "history"), table("user", 100), table("wide", 100, "user", width=1)]

@@ -8,10 +8,10 @@ from fieldcut import FieldcutError
 from fieldcut.selection.budget import Budget
 from fieldcut.selection.costs import Costs, Move
 from fieldcut.selection.curve import Search, Step
-from fieldcut.selection.elimination import Elimination
+from fieldcut.selection.elimination.overlap import overlaps
+from fieldcut.selection.elimination.pairs import unlearned_pairs
+from fieldcut.selection.elimination.schedule import Elimination
 from fieldcut.selection.gates import FieldGates
-from fieldcut.selection.overlap import overlaps
-from fieldcut.selection.pairs import unlearned_pairs
 from fieldcut.selection.selector import Probe
 from tests.helpers import table
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 from torchrec import KeyedTensor
 
-from fieldcut.selection.autofield import AutoField
 from fieldcut.selection.budget import Budget
 from fieldcut.selection.costs import Costs
-from fieldcut.selection.elimination import Elimination
+from fieldcut.selection.elimination.schedule import Elimination
 from fieldcut.selection.gates import FieldGates, keyed_uniform, name_keys
+from fieldcut.selection.rivals.autofield import AutoField
 from tests.helpers import table
 
 CPU = torch.device("cpu")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from fieldcut.selection.tally import Tally
+from fieldcut.selection.judging.tally import Tally
 
 
 def sample(seed, rows=600):

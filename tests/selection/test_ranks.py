@@ -26,8 +26,8 @@ from fieldcut.pipeline.runtime.planning import Sharder
 from fieldcut.pipeline.runtime.worker import quiet_libraries
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.selection import carry
-from fieldcut.selection.comparison import SAMPLED_ROWS, compare, tally
-from fieldcut.selection.scored import Parts
+from fieldcut.selection.judging.comparison import SAMPLED_ROWS, compare, tally
+from fieldcut.selection.judging.scored import Parts
 from fieldcut.selection.shards import find_collection, local_shards, tables_of
 from tests.helpers import ROOT, table
 

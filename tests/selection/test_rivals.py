@@ -9,7 +9,7 @@ from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 from fieldcut.selection.budget import Budget
 from fieldcut.selection.costs import Costs
 from fieldcut.selection.registry import SELECTORS
-from fieldcut.selection.row_sample import RowSample
+from fieldcut.selection.rivals.row_sample import RowSample
 from fieldcut.selection.selector import Probe
 from tests.helpers import table
 

@@ -7,10 +7,10 @@ from scipy.special import expit
 
 from benchmarks.false_safe import CUTS, Cut, allowed_safe
 from benchmarks.verdict import outcomes, simulate
-from fieldcut.selection.comparison import compare
-from fieldcut.selection.difference import Difference, moments_of
-from fieldcut.selection.scored import Categories, Scored
-from fieldcut.selection.verdict import Tolerance, judge
+from fieldcut.selection.judging.comparison import compare
+from fieldcut.selection.judging.difference import Difference, moments_of
+from fieldcut.selection.judging.scored import Categories, Scored
+from fieldcut.selection.judging.verdict import Tolerance, judge
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from fieldcut.pipeline.data.fields.encode import Bags
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.runtime.threads import threaded
-from fieldcut.selection.metrics import auc
+from fieldcut.selection.judging.metrics import auc
 
 LEAK_AUC = 0.97
 _MIN_CLICKS, _MAX_IDS = 4, 2**20

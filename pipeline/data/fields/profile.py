@@ -17,7 +17,7 @@ from fieldcut.pipeline.data.fields.schema import Schema, Table
 from fieldcut.pipeline.data.fields.vocabulary import NULL_ID
 from fieldcut.pipeline.data.sources.values import Array, as_numbers, as_text
 from fieldcut.pipeline.runtime.threads import threaded
-from fieldcut.selection.metrics import Estimate, auc
+from fieldcut.selection.judging.metrics import Estimate, auc
 
 _LEAK = "gives away the label"
 _MIN_ROWS_PER_CLASS = 10

@@ -6,7 +6,7 @@ import torch
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from fieldcut.selection.gates import with_values
-from fieldcut.selection.learned import LearnedGates
+from fieldcut.selection.rivals.learned import LearnedGates
 
 # The published gate is sigmoid(5 t), and t starts at 1.
 _START = 5.0

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from fieldcut.selection.metrics import Array, Ranking, entropy, group_aucs, row_losses
+from fieldcut.selection.judging.metrics import Array, Ranking, entropy, group_aucs, row_losses
 
 _CALIBRATION_BINS = 10
 # Labels, scores, weights, and groups that are numbered from 0.

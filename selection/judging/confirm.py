@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fieldcut.selection.curve import Point
-from fieldcut.selection.verdict import SIGNS, Difference, Tolerance
+from fieldcut.selection.judging.verdict import SIGNS, Difference, Tolerance
 
 MAX_RETRAININGS = 3
 _NEAR_MISS = 3

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import gammainccinv, stdtrit
 
-from fieldcut.selection.metrics import Array
+from fieldcut.selection.judging.metrics import Array
 
 TAIL = 0.025
 # Influences are first-order terms. With skewed weights, the full tail let through 3.2% in simulation.

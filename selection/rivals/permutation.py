@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from fieldcut.selection.gates import with_values
-from fieldcut.selection.ranking import Ranking
 from fieldcut.selection.ranks import sum_over_ranks
+from fieldcut.selection.rivals.ranking import Ranking
 from fieldcut.selection.selector import Probe
 
 

@@ -13,7 +13,7 @@ from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from fieldcut import FieldcutError
 from fieldcut.selection.gates import FieldGates, with_values
-from fieldcut.selection.metrics import Array, expected_auc
+from fieldcut.selection.judging.metrics import Array, expected_auc
 from fieldcut.selection.ranks import sum_over_ranks
 from fieldcut.selection.selector import Probe
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fieldcut.selection.difference import Difference, moments_of
-from fieldcut.selection.metrics import Array
-from fieldcut.selection.scored import Parts, Scored
-from fieldcut.selection.tally import Rows, Tally
+from fieldcut.selection.judging.difference import Difference, moments_of
+from fieldcut.selection.judging.metrics import Array
+from fieldcut.selection.judging.scored import Parts, Scored
+from fieldcut.selection.judging.tally import Rows, Tally
 
 # Up to this many rows, a tally's sample holds them all.
 SAMPLED_ROWS = 2**18

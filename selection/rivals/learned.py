@@ -7,8 +7,8 @@ import torch
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from fieldcut import FieldcutError
-from fieldcut.selection.ranking import Ranking
 from fieldcut.selection.ranks import sum_over_ranks
+from fieldcut.selection.rivals.ranking import Ranking
 from fieldcut.selection.selector import Probe
 
 

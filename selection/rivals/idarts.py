@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fieldcut.selection.learned import LearnedGates
+from fieldcut.selection.rivals.learned import LearnedGates
 
 
 class IDARTS(LearnedGates):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fieldcut.selection.metrics import Array
+from fieldcut.selection.judging.metrics import Array
 
 
 @dataclass(frozen=True)

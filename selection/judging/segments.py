@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fieldcut.selection.comparison import Slices, differences, tally_slices
-from fieldcut.selection.difference import Difference
-from fieldcut.selection.metrics import Array
-from fieldcut.selection.scored import Categories, Parts, Scored
+from fieldcut.selection.judging.comparison import Slices, differences, tally_slices
+from fieldcut.selection.judging.difference import Difference
+from fieldcut.selection.judging.metrics import Array
+from fieldcut.selection.judging.scored import Categories, Parts, Scored
 
 _MIN_ROWS = 50
 # The scores that are sampled of one value, and of all the values and models that are measured at once.

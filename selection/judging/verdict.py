@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from fieldcut.selection.comparison import Slices, differences, tally
-from fieldcut.selection.difference import TAIL, Difference
-from fieldcut.selection.metrics import entropy
-from fieldcut.selection.scored import Parts, Scored
-from fieldcut.selection.segments import Column, compare_segments
-from fieldcut.selection.tally import Tally
+from fieldcut.selection.judging.comparison import Slices, differences, tally
+from fieldcut.selection.judging.difference import TAIL, Difference
+from fieldcut.selection.judging.metrics import entropy
+from fieldcut.selection.judging.scored import Parts, Scored
+from fieldcut.selection.judging.segments import Column, compare_segments
+from fieldcut.selection.judging.tally import Tally
 
 # Each deciding metric, with the sign that makes a positive change good.
 SIGNS = {"auc": 1, "ne": -1}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from fieldcut.selection.gates import with_values
-from fieldcut.selection.ranking import Ranking
 from fieldcut.selection.ranks import sum_over_ranks
+from fieldcut.selection.rivals.ranking import Ranking
 from fieldcut.selection.selector import Probe
 
 

@@ -8,7 +8,7 @@ import torch
 
 from fieldcut.selection.costs import Move
 from fieldcut.selection.curve import Step
-from fieldcut.selection.metrics import expected_auc
+from fieldcut.selection.judging.metrics import expected_auc
 from fieldcut.selection.ranks import sum_over_ranks
 from fieldcut.selection.selector import Probe, Selector
 

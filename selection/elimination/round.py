@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from fieldcut import FieldcutError
 from fieldcut.selection.budget import weigh
-from fieldcut.selection.contributions import Pooled, Price, Surrogate, Trial
 from fieldcut.selection.costs import Ledger, Move
 from fieldcut.selection.curve import Step, value_per_cost
+from fieldcut.selection.elimination.contributions import Pooled, Price, Surrogate, Trial
 from fieldcut.selection.ranks import rank_count
 from fieldcut.selection.selector import Selector
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from fieldcut.selection.metrics import Array
+from fieldcut.selection.judging.metrics import Array
 from fieldcut.selection.ranks import gather_from_ranks, rank, rank_count
 
 _FOLDS, _PRIOR_ROWS = 5, 20

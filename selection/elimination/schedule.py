@@ -9,15 +9,15 @@ import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from fieldcut.selection.budget import weigh
-from fieldcut.selection.contributions import Pooled
 from fieldcut.selection.costs import AXES, Ledger, Move
 from fieldcut.selection.curve import Step, value_per_cost
+from fieldcut.selection.elimination.contributions import Pooled
+from fieldcut.selection.elimination.overlap import overlaps
+from fieldcut.selection.elimination.pairs import Partners, unlearned_pairs
+from fieldcut.selection.elimination.round import Knowledge, Round
+from fieldcut.selection.elimination.shrinking import Shrinking
 from fieldcut.selection.gates import with_values
-from fieldcut.selection.overlap import overlaps
-from fieldcut.selection.pairs import Partners, unlearned_pairs
-from fieldcut.selection.round import Knowledge, Round
 from fieldcut.selection.selector import Probe, Selector
-from fieldcut.selection.shrinking import Shrinking
 
 # The closed fields that stay in training, and the most of the rows that they are shown to.
 _BENCH, _BENCH_RATE = 6, 0.5

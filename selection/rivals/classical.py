@@ -9,9 +9,9 @@ import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from fieldcut import FieldcutError
-from fieldcut.selection.metrics import Array
-from fieldcut.selection.ranking import Ranking
-from fieldcut.selection.row_sample import Numbers, RowSample
+from fieldcut.selection.judging.metrics import Array
+from fieldcut.selection.rivals.ranking import Ranking
+from fieldcut.selection.rivals.row_sample import Numbers, RowSample
 from fieldcut.selection.selector import Probe
 
 _EXPLAINED = 0.999

@@ -6,7 +6,7 @@ import numpy as np
 
 from fieldcut.selection.budget import weigh
 from fieldcut.selection.costs import Ledger, Move
-from fieldcut.selection.ranking import Ranking
+from fieldcut.selection.rivals.ranking import Ranking
 from fieldcut.selection.selector import Probe
 
 

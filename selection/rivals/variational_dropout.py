@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from fieldcut.selection.learned import LearnedGates
+from fieldcut.selection.rivals.learned import LearnedGates
 from fieldcut.selection.selector import Probe
 
 _TEMPERATURE = 0.1

@@ -1,0 +1,1 @@
+"""The default selector: its core, its schedule, and a file for each correction."""

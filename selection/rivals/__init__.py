@@ -1,0 +1,1 @@
+"""Every selector but the default."""
