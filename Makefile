@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # As workers do, which spares the tests that run in pytest's own process many page faults.
 KEEP_FREED_MEMORY := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-all lint bench
 
 install: $(INSTALLED)
 
@@ -15,8 +15,13 @@ $(INSTALLED): pyproject.toml scripts/install
 demo: $(INSTALLED)
 	$(BIN)/fieldcut select
 
+PYTEST := OMP_NUM_THREADS=1 $(KEEP_FREED_MEMORY) $(BIN)/pytest --numprocesses=2 --dist=loadfile
+
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(KEEP_FREED_MEMORY) $(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: $(INSTALLED)
+	$(PYTEST)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

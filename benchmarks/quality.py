@@ -64,7 +64,7 @@ def in_file_order(scores):
 
 for name in sys.argv[1:]:
     bench = Bench(*given_splits(name))
-    ours = [in_file_order(bench.train(seed=seed).test_scores(0, len(bench.trials.test))) for seed in SEEDS]
+    ours = [in_file_order(bench.train(seed=seed).test_scores(0, len(bench.trials.test))[:, 0]) for seed in SEEDS]
     print(f"{name}: fieldcut {bench.auc():.4f} {[round(bench.auc(seeds=[seed]), 4) for seed in SEEDS]}", flush=True)
     labels, theirs = lightgbm_scores(
         name, [key for key, spec in bench.dataset.schema.fields.items() if spec.kind == "numeric"]

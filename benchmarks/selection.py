@@ -1,4 +1,4 @@
-"""How good the chosen cuts are. Usage: python -m benchmarks.selection memory|planted|wide"""
+"""How good the chosen cuts are. Usage: python -m benchmarks.selection memory DATA|planted|wide|rare [KIND]"""
 
 import sys
 
@@ -7,7 +7,9 @@ import pyarrow.parquet as pq
 
 from benchmarks.harness import WORK, Bench, given_splits
 from benchmarks.planted import planted_rows, recovered
+from benchmarks.rare_clicks import RareClicks
 from fieldcut.selection.budget import Budget
+from fieldcut.selection.sizes import smallest_type
 from fieldcut.selection.tables import Cut
 
 
@@ -15,35 +17,73 @@ def top(search, costs, count):
     return search.choose(Budget({"fields": count}), costs)
 
 
-def memory(split="test"):
-    bench = Bench(*given_splits("criteo"))
-    search, costs, ratio = bench.search("budget.memory=10%")
-    limit, everything = costs.of()["memory"] / 10, tuple(costs.fields)
-    tables = [table for table in costs.tables if table.name in bench.dataset.schema.vocabularies]
-
-    def alike(width):
-        """Every table at one width, and every vocabulary cut by one factor."""
-        widths = {table.name: width for table in costs.tables}
-        for factor in np.linspace(1, 0, 1000):
-            rows = {t.name: min(t.num_embeddings, max(16, int(t.num_embeddings * factor))) for t in tables}
-            if costs.of(Cut(everything, rows, widths))["memory"] <= limit:
-                return Cut(everything, rows, widths)
-
-    cuts = {"searched": search.choose(bench.budget("budget.memory=10%"), costs)}
-    cuts |= {f"all alike at width {width}": alike(width) for width in (16, 8, 4)}
-    print(f"full: {bench.auc(split=split):.4f}, {10 * limit:,.0f} bytes; the search took {ratio:.2f} trainings")
-    for name, cut in cuts.items():
-        print(f"{name}: {bench.auc(cut, split):.4f}, {costs.of(cut)['memory']:,.0f} bytes, {len(cut.fields)} fields")
+def bench_on(data):
+    """A shared split, or generated rows with large tables."""
+    if data == "large":
+        return Bench(*RareClicks(WORK, 1_000_000, 40, click_rate=0.25).keys, "train.epochs=1")
+    return Bench(*given_splits(data))
 
 
-def generated(rows, count, seed):
+def uniform_cuts(schema, costs, limit, bits):
+    """Every table at one width and precision, with the values that were seen at least one number of times."""
+    counts = {name: vocabulary.entries["count"].to_numpy() for name, vocabulary in schema.vocabularies.items()}
+    for width in (16, 8, 4):
+        widths, types = (dict.fromkeys((t.name for t in schema.tables), x) for x in (width, smallest_type(width, bits)))
+        for least in np.unique(np.geomspace(1, 10**6, 500).astype(int)):
+            rows = {
+                t.name: t.unseen_id + 1 + int((counts[t.name] >= least).sum())
+                for t in schema.tables
+                if t.name in counts
+            }
+            if costs.of(cut := Cut(tuple(costs.fields), rows, widths, types))["memory"] <= limit:
+                yield f"width {width}", cut
+                break
+
+
+def memory(data, precision="fp16", split="test", seeds=3):
+    """The uniform cut is the best on validation rows."""
+    bench, seeds = bench_on(data), range(int(seeds))
+    print(f"{data}, full: {bench.auc(None, split, seeds):.4f}")
+    search, costs, ratio = bench.search("budget.memory=2%", f"budget.precision={precision}")
+    for share in ("10%", "2%"):
+        budget = bench.budget(f"budget.memory={share}", f"budget.precision={precision}")
+        alike = dict(uniform_cuts(bench.dataset.schema, costs, budget.limits["memory"], budget.bits))
+        cuts = {f"searched in {ratio:.1f} trainings": search.choose(budget, costs)}
+        for name in sorted(alike, key=lambda name: bench.auc(alike[name], "valid", seeds))[-1:]:
+            cuts[f"uniform, {name}"] = alike[name]
+        for name, cut in cuts.items():
+            size = f"{costs.of(cut)['memory']:,.0f} bytes, {len(cut.fields)} fields"
+            print(f"{share}, {name}: {bench.auc(cut, split, seeds):.4f}, {size}", flush=True)
+
+
+def planted_bench(rows, count, seed, *keys):
+    """With a function that says whether some fields are the planted ones."""
     table, needed = planted_rows(rows, count, useful=10, seed=seed)
     path = WORK / f"planted-{rows}-{count}-{seed}.parquet"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(table, path)
-    search, costs, ratio = Bench(f"data.path={path}").search("budget.fields=10")
-    return recovered(top(search, costs, 10).fields, needed), ratio
+    return Bench(f"data.path={path}", *keys), lambda fields: recovered(fields, needed)
+
+
+def generated(rows, count, seed):
+    bench, is_recovered = planted_bench(rows, count, seed)
+    search, costs, ratio = bench.search("budget.fields=10")
+    return is_recovered(top(search, costs, 10).fields), ratio
+
+
+def shortfalls(clicks, search, costs):
+    """How far the chosen 10, 20, 30 and 50 fields fall short of the best, in AUC."""
+    return [clicks.auc_with(clicks.best(n)) - clicks.auc_with(top(search, costs, n).fields) for n in (10, 20, 30, 50)]
+
+
+def rare(kind="plain", *selectors):
+    clicks = RareClicks(WORK, tangled=kind == "tangled")
+    bench = Bench(*clicks.keys, "train.epochs=1")
+    for name in selectors or ["elimination"]:
+        search, costs, ratio = bench.search(f"selection={name}", "budget.fields=10")
+        print(f"{name}: {np.round(shortfalls(clicks, search, costs), 4)} short, {ratio:.2f} trainings", flush=True)
+    print(f"The full model: {bench.auc(seeds=[0]):.4f}")
 
 
 def planted(first=0):
@@ -59,4 +99,4 @@ def wide():
 
 
 if __name__ == "__main__":
-    {job.__name__: job for job in (memory, planted, wide)}[sys.argv[1]](*sys.argv[2:])
+    {job.__name__: job for job in (memory, planted, wide, rare)}[sys.argv[1]](*sys.argv[2:])

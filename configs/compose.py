@@ -129,7 +129,7 @@ def _is_entry(key: str) -> bool:
 
 
 def _holds_text(hint: Any) -> bool:
-    return hint is str or any(_holds_text(inner) for inner in typing.get_args(hint))
+    return hint in (str, Any) or any(_holds_text(inner) for inner in typing.get_args(hint))
 
 
 def _set(config: DictConfig, key: str, value: str, known: Mapping[str, Any], command: str) -> None:
@@ -166,8 +166,8 @@ def _set_text(config: DictConfig, key: str, value: str, hint: Any) -> None:
         # A run's fields.yaml holds its entries under this name.
         entries = entries.get("fields", entries) if "format_version" in entries else entries
         OmegaConf.select(config, key).merge_with(_literal(entries))
-    elif typing.get_origin(hint) is list:
-        OmegaConf.update(config, key, _list(key, value))
+    elif typing.get_origin(hint) is list or (hint is Any and value.startswith("[")):
+        OmegaConf.update(config, key, _list(key, value), merge=False)
     else:
         OmegaConf.update(config, key, _scalar(value))
 

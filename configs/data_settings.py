@@ -2,12 +2,14 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from fieldcut import FieldcutError
 from fieldcut.configs.checks import require, require_choice, require_positive
 
 SPLITS = ("train", "valid", "test")
 KINDS = ("categorical", "numeric", "multi", "time", "vector", "ignore")
+MAX_TASKS = 16
 
 
 @dataclass
@@ -76,7 +78,8 @@ class DataSettings:
     text: TextSettings = field(default_factory=TextSettings)
     joins: list[JoinSettings] = field(default_factory=list)
 
-    label: str = "label"
+    # One column or a list of them. OmegaConf has no type for that.
+    label: Any = "label"
     positive: str | None = None
     threshold: float | None = None
     weight: str | None = None
@@ -101,6 +104,14 @@ class DataSettings:
     max_vocabulary: int = 2_000_000
 
     def __post_init__(self) -> None:
+        labels = self.labels
+        require(
+            0 < len(set(labels)) == len(labels) <= MAX_TASKS,
+            "data.label",
+            labels,
+            f"1 to {MAX_TASKS} different columns",
+        )
+        self.label = labels if labels[1:] else labels[0]
         require_choice("data.split", self.split, ("auto", "time", "random", "group"))
         require_positive("data.", self, "valid_share", "test_share", "sample", "width", "min_count", "max_vocabulary")
         require_choice("data.duplicates", self.duplicates, ("refuse", "allow"))
@@ -115,6 +126,11 @@ class DataSettings:
             raise FieldcutError("data.positive and data.threshold both define the label. Give one of them.")
         if self.split == "group" and not self.group:
             raise FieldcutError("data.split=group needs a column to group by. Add data.group=COLUMN.")
+
+    @property
+    def labels(self) -> list[str]:
+        """One for each task."""
+        return list(map(str, self.label if isinstance(self.label, list) else [self.label]))
 
     def locations(self) -> dict[str, str]:
         """The given inputs: `path` alone, the three splits, or nothing."""

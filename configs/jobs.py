@@ -62,10 +62,14 @@ class BudgetSettings(ToleranceSettings):
     allow: list[str] = field(default_factory=list)
     groups: list[list[str]] = field(default_factory=list)
     shrink: bool = True
+    precision: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive("budget.", self, "fields", "lookups", "price")
+        require(
+            self.precision in (None, "fp32", "fp16", "int8"), "budget.precision", self.precision, "fp32, fp16 or int8"
+        )
         if self.memory is not None:
             parse_bytes("budget.memory", self.memory, whole=1)
         for name, price in self.prices.items():
@@ -282,6 +286,10 @@ class VerifyJob(Job):
     data: DataSettings = field(default_factory=DataSettings)
     budget: ToleranceSettings = field(default_factory=ToleranceSettings)
     out: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(not self.data.labels[1:], "data.label", self.data.label, "one column: verify each task on its own")
 
 
 JOBS: dict[str, type[Job]] = {

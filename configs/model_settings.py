@@ -87,6 +87,16 @@ class DLRMSettings(DeepSettings):
 
 
 @dataclass
+class MMoESettings(DeepSettings):
+    """`hidden` are each expert's layers."""
+
+    name: str = "mmoe"
+    hidden: list[int] = field(default_factory=lambda: [128])
+    experts: int = 3
+    tower: list[int] = field(default_factory=lambda: [64])
+
+
+@dataclass
 class OwnModelSettings(ModelSettings):
     """`target` is the import path of the user's own class, which is built as `Class(tables, **options)`."""
 
@@ -106,4 +116,5 @@ MODEL_SETTINGS = (
     DCNSettings,
     DCNv2Settings,
     DLRMSettings,
+    MMoESettings,
 )

@@ -75,6 +75,11 @@ class IDARTSSettings(ControllerSettings):
 
 
 @dataclass
+class ClickRatesSettings(SelectionSettings):
+    name: str = "click_rates"
+
+
+@dataclass
 class ClassicalSettings(SelectionSettings):
     rows: int = 30_000
     encoding: str = "rates"
@@ -149,6 +154,7 @@ SELECTION_SETTINGS = (
     AL2Settings,
     AL3Settings,
     IDARTSSettings,
+    ClickRatesSettings,
     PCASettings,
     LassoSettings,
     GBRSettings,

@@ -8,8 +8,8 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from fieldcut import FieldcutError
 from fieldcut.selection.costs import AXES, DIMENSIONS, Costs, Ledger, Move
-from fieldcut.selection.sizes import padded_width
-from fieldcut.selection.tables import Cut
+from fieldcut.selection.sizes import BITS, padded_width
+from fieldcut.selection.tables import Cut, embedding_bytes
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Budget:
     `shrinkable` maps each table that may lose rows to the row that stands in for the ids that it loses.
     Its later rows must be ordered from common to rare. `narrowable` tables may lose width.
     The fields of both kinds of table must have no other table but its twin.
+    Any table may be rounded to `bits`: 32, 16 or 8.
+    `idle` fields can tell nothing. They go even if the limits have room for them.
     """
 
     limits: Mapping[str, float] = field(default_factory=dict)
@@ -26,6 +28,8 @@ class Budget:
     groups: Sequence[Sequence[str]] = ()
     shrinkable: Mapping[str, int] = field(default_factory=dict)
     narrowable: Collection[str] = ()
+    idle: Collection[str] = ()
+    bits: int = 32
 
     def __post_init__(self) -> None:
         for name in set(self.limits).difference(DIMENSIONS):
@@ -65,8 +69,20 @@ class Budget:
             smaller, may = padded_width(size // 2), table in self.narrowable and size > 4
         return [Move((), table, axis, smaller), *self.halvings(table, axis, smaller)] if may else []
 
+    def roundings(self, costs: Costs) -> list[Move]:
+        """The moves that lower precision as far as it may go. Large tables come first, and a twin follows its table."""
+        twins = set(costs.twins.values())
+        tables = sorted((t for t in costs.tables if t.name not in twins), key=lambda t: -embedding_bytes([t]))
+        return [
+            Move((), table.name, "bits", bits)
+            for bits in (16, 8)
+            for table in tables
+            if self.bits <= bits < BITS[table.data_type.name]
+        ]
+
     def permits(self, move: Move) -> bool:
-        return move.table in (self.shrinkable if move.axis == "rows" else self.narrowable)
+        """Of a search's halvings."""
+        return move.table in {"rows": self.shrinkable, "width": self.narrowable}.get(move.axis, ())
 
     def check(self, costs: Costs) -> None:
         """Raises FieldcutError unless some cut with at least one field meets every limit."""
@@ -77,8 +93,8 @@ class Budget:
         for axis, table in itertools.product(AXES, costs.tables):
             for move in self.halvings(table.name, axis, ledger.sizes[axis][table.name]):
                 ledger.apply(move)
-        for unit in droppable:
-            ledger.apply(Move(unit))
+        for move in [*self.roundings(costs), *map(Move, droppable)]:
+            ledger.apply(move)
         smallest = [dict(ledger.totals)] if ledger.open else [_with(ledger, unit) for unit in droppable]
         if not any(map(self.fits, smallest)):
             least = min(smallest, key=lambda totals: max(totals[key] / limit for key, limit in self.limits.items()))

@@ -10,7 +10,8 @@ from torch import nn
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
 
 from fieldcut import FieldcutError
-from fieldcut.selection.shards import Shard, find_collection, local_shards, tables_of
+from fieldcut.selection.model_tables import collections_of
+from fieldcut.selection.shards import Shard, local_shards, tables_of
 
 _PIECE_VALUES = 2**22
 
@@ -18,16 +19,23 @@ _PIECE_VALUES = 2**22
 @torch.no_grad()
 def carry_tables(full: nn.Module, pruned: nn.Module) -> None:
     """Copy each of the pruned model's tables from the full one. Either may be sharded; then every rank must call."""
-    sources = tables_of(find_collection(full))
-    for name, table in tables_of(find_collection(pruned)).items():
-        if name not in sources:
-            raise FieldcutError(f"The full model has no table '{name}'. Build the pruned one from its cut.")
-        source, targets = sources[name], local_shards(name, table)
+    sources = _tables(full)
+    for (path, name), table in _tables(pruned).items():
+        namesakes = {at: source for (at, own), source in sources.items() if own == name}
+        if path not in namesakes and len(namesakes) != 1:
+            raise FieldcutError(f"The full model has no table '{name}' at '{path}'. Build the pruned one from its cut.")
+        source, targets = namesakes.get(path, next(iter(namesakes.values()))), local_shards(name, table)
         if hasattr(source, "local_shards"):
             _send_overlaps(name, source, table, targets)
         else:
             for target in targets:
                 target.copy_from(local_shards(name, source)[0])
+
+
+def _tables(model: nn.Module) -> dict[tuple[str, str], Any]:
+    return {
+        (path, name): table for path, each in collections_of(model).items() for name, table in tables_of(each).items()
+    }
 
 
 def _send_overlaps(name: str, source: Any, table: Any, targets: Sequence[Shard]) -> None:

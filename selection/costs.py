@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
 
-from fieldcut.selection.sizes import row_size
+from fieldcut.selection.sizes import BITS, row_size, smallest_type
 from fieldcut.selection.tables import Cut, field_names
 
 DIMENSIONS = ("fields", "memory", "lookups", "price")
+# What a search halves. A table has a third axis, "bits", for the precision of its values.
 AXES = ("rows", "width")
+COLUMN_ID = 1
 
 
 @dataclass(frozen=True)
@@ -27,17 +29,26 @@ class Move:
 class Costs:
     """`lookups` is the mean number of ids per row (default 1). `prices` are in the user's own unit (default 0).
 
-    `twins` maps a table to another that takes the same ids, and so loses the same rows.
+    `twins` maps a table to another that takes the same ids, and so loses the same rows and bits.
+    `columns` are the fields that have no table.
     """
 
     tables: Sequence[EmbeddingBagConfig]
     lookups: Mapping[str, float] = field(default_factory=dict)
     prices: Mapping[str, float] = field(default_factory=dict)
     twins: Mapping[str, str] = field(default_factory=dict)
+    columns: Sequence[str] = ()
 
     @property
     def fields(self) -> list[str]:
-        return field_names(self.tables)
+        return list(dict.fromkeys([*field_names(self.tables), *self.columns]))
+
+    @property
+    def ids(self) -> dict[str, int]:
+        """How many ids each field has. A column counts as one id, with its value as the weight."""
+        largest_last = sorted(self.tables, key=lambda table: table.num_embeddings)
+        rows = {name: table.num_embeddings for table in largest_last for name in table.feature_names}
+        return {name: rows.get(name, COLUMN_ID + 1) for name in self.fields}
 
     def of(self, cut: Cut | None = None) -> dict[str, float]:
         """The cost of a cut, or of the full model, in every dimension."""
@@ -47,7 +58,7 @@ class Costs:
 class Ledger:
     """A cut that is being changed, with its running cost. Each move takes time in proportion to its own size.
 
-    `sizes` holds each table's rows and width, by axis.
+    `sizes` holds each table's rows, width and bits, by axis.
     """
 
     def __init__(self, costs: Costs, cut: Cut | None = None) -> None:
@@ -62,10 +73,12 @@ class Ledger:
         self._full_sizes = {
             "rows": {table.name: table.num_embeddings for table in costs.tables},
             "width": {table.name: table.embedding_dim for table in costs.tables},
+            "bits": {table.name: BITS[table.data_type.name] for table in costs.tables},
         }
         self.sizes = {
             "rows": {**self._full_sizes["rows"], **cut.rows},
             "width": {**self._full_sizes["width"], **cut.widths},
+            "bits": self._full_sizes["bits"] | {name: BITS[kind] for name, kind in cut.data_types.items()},
         }
         self.open: set[str] = set()
         self.totals = dict.fromkeys(DIMENSIONS, 0.0)
@@ -73,15 +86,16 @@ class Ledger:
 
     @property
     def cut(self) -> Cut:
-        rows, widths = (
+        rows, widths, bits = (
             {
                 name: size
                 for name, size in self.sizes[axis].items()
                 if size < self._full_sizes[axis][name] and self.users(name)
             }
-            for axis in AXES
+            for axis in self.sizes
         )
-        return Cut(tuple(name for name in self._fields if name in self.open), rows, widths)
+        data_types = {name: smallest_type(self.sizes["width"][name], own) for name, own in bits.items()}
+        return Cut(tuple(name for name in self._fields if name in self.open), rows, widths, data_types)
 
     def users(self, table: str) -> tuple[str, ...]:
         return tuple(name for name in self._tables[table].feature_names if name in self.open)
@@ -112,11 +126,12 @@ class Ledger:
 
     def _resized(self, move: Move) -> list[str]:
         twin = self._costs.twins.get(move.table)
-        return [move.table, twin] if twin and move.axis == "rows" else [move.table]
+        return [move.table, twin] if twin and move.axis != "width" else [move.table]
 
-    def _bytes(self, table: str, rows: int = 0, width: int = 0) -> int:
-        rows, width = rows or self.sizes["rows"][table], width or self.sizes["width"][table]
-        return rows * row_size(width, self._tables[table].data_type.name)
+    def _bytes(self, table: str, **changed: int) -> int:
+        rows, width, bits = (changed.get(axis, sizes[table]) for axis, sizes in self.sizes.items())
+        own = self._tables[table].data_type.name
+        return rows * row_size(width, smallest_type(width, bits) if bits < BITS[own] else own)
 
     def _add(self, amounts: Mapping[str, float], sign: int) -> None:
         for dimension, amount in amounts.items():

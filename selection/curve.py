@@ -1,6 +1,7 @@
 """What a search finds: moves from the full model down to nothing, and the cut that a budget picks from them."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -96,7 +97,10 @@ class Search:
                 _take_back(step.move, regrow, ledger, budget)
         if not budget.allows(ledger.cut, costs):
             raise FieldcutError("No cut on this search's curve meets the budget. Raise the budget, or search again.")
-        return ledger.cut
+        idle = [name for name, *others in budget.droppable(costs.fields) if not others and name in budget.idle]
+        ledger.apply(Move(tuple(idle) if ledger.open.difference(idle) else ()))
+        unrounded = dataclasses.replace(ledger.cut, data_types={})
+        return unrounded if budget.allows(unrounded, costs) else ledger.cut
 
     def under(self, budget: Budget, costs: Costs) -> "Search":
         """The same findings under a budget that the search did not know: other rules, or another kind of cost."""
@@ -112,10 +116,20 @@ class Search:
         rates = budget.rates(costs)
         if rates.keys() != self.rates.keys():
             steps = _by_value(steps, costs, rates)
-        return dataclasses.replace(self, steps=steps, rates=rates)
+        return dataclasses.replace(self, steps=_with_roundings(steps, budget, costs), rates=rates)
 
     def _rejects(self, step: Step) -> bool:
         return bool(step.move.fields) and set(self.rejected or ()).issuperset(step.move.fields)
+
+
+def _with_roundings(steps: Sequence[Step], budget: Budget, costs: Costs) -> list[Step]:
+    """Rounding loses too little to measure, so it comes as soon as the other moves begin to lose anything."""
+    rises = [0, *itertools.accumulate(step.worth for step in steps[:-1])]
+    best, ledger = rises.index(min(rises)), Ledger(costs)
+    for step in steps[:best]:
+        ledger.apply(step.move)
+    roundings = [Step(move, 0.0) for move in budget.roundings(costs) if ledger.users(move.table)]
+    return [*steps[:best], *roundings, *steps[best:]]
 
 
 def _take_back(move: Move, regrow: Move | None, ledger: Ledger, budget: Budget) -> None:

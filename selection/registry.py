@@ -3,6 +3,7 @@
 from fieldcut.selection.elimination.schedule import Elimination
 from fieldcut.selection.rivals.autofield import AL1, AL2, AL3, AutoField
 from fieldcut.selection.rivals.classical import GBDT, GBR, PCA, Lasso
+from fieldcut.selection.rivals.click_rates import ClickRates
 from fieldcut.selection.rivals.controls import CheapestFirst, RandomOrder
 from fieldcut.selection.rivals.idarts import IDARTS
 from fieldcut.selection.rivals.permutation import Permutation
@@ -18,6 +19,7 @@ SELECTORS: dict[str, type[Selector]] = {
     "al2": AL2,
     "al3": AL3,
     "idarts": IDARTS,
+    "click_rates": ClickRates,
     "pca": PCA,
     "lasso": Lasso,
     "gbr": GBR,

@@ -1,7 +1,7 @@
-"""The interface between a selector and the training loop that hosts it."""
+"""The interface between a selector and the search that hosts it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,26 +10,37 @@ import torch.nn.functional as F
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from fieldcut.selection.budget import Budget
+from fieldcut.selection.click_counts import Effects
 from fieldcut.selection.costs import Costs
 from fieldcut.selection.curve import Search, Step
 from fieldcut.selection.gates import FieldGates, keyed_uniform, name_keys, with_values
 from fieldcut.selection.ranks import rank
+from fieldcut.selection.rows import Rows
 
 
 @dataclass(frozen=True)
 class Probe:
     """One batch of validation rows, with the two halves of the model that scores them.
 
-    `lookup` pools features, and `head` turns pooled embeddings into logits in evaluation mode.
+    `lookup` pools features, and `head` turns pooled embeddings into logits, [rows, tasks], in evaluation mode.
     Every rank must hold the same number of probes, since a sharded lookup is collective.
     """
 
-    features: KeyedJaggedTensor
-    labels: torch.Tensor
-    weights: torch.Tensor
+    rows: Rows
     lookup: Callable[[KeyedJaggedTensor], KeyedTensor]
     head: Callable[[KeyedTensor], torch.Tensor]
-    row_keys: torch.Tensor | None = None
+
+    @property
+    def features(self) -> KeyedJaggedTensor:
+        return self.rows.features
+
+    @property
+    def labels(self) -> torch.Tensor:
+        return self.rows.labels
+
+    @property
+    def weights(self) -> torch.Tensor:
+        return self.rows.weights
 
     def pooled(self, features: KeyedJaggedTensor | None = None) -> KeyedTensor:
         # Fused tables update inside backward, so no gradient from validation rows may reach them.
@@ -44,8 +55,8 @@ class Probe:
 class Selector(ABC):
     """Watches `steps` training steps and finds which fields to cut.
 
-    On each step the loop shows its batch to `observe`, looks up `restrict(features)`, passes the pooled output
-    through `gate`, updates the model, and calls `after_step`. At the end it calls `finish`.
+    On each step the model looks up `restrict(features)`, passes the pooled output through `gate`, and is updated.
+    `FieldSearch` then shows the batch to `observe`, and calls `after_step`. At the end it calls `finish`.
 
     `restrict` and `gate` may be recorded once and replayed. Whatever they use that changes must lie in a tensor, and be
     changed in place.
@@ -53,6 +64,10 @@ class Selector(ABC):
 
     # Whether the order of the moves depends on what the budget counts as cost.
     weighs_cost: ClassVar[bool] = False
+    # Whether it wants each step's rows for `observe`.
+    observes: ClassVar[bool] = False
+    # Whether it exchanges embeddings between rows, which only pooled ones allow.
+    mixes_rows: ClassVar[bool] = False
 
     def __init__(self, costs: Costs, budget: Budget, steps: int, seed: int, device: torch.device) -> None:
         self.costs, self.budget, self.steps, self.seed, self.device = costs, budget, steps, seed, device
@@ -60,6 +75,7 @@ class Selector(ABC):
         self.gates = FieldGates(self.fields)
         self.rates = budget.rates(costs)
         self.step = 0
+        self.effects: Effects | None = None
         unit_of = {name: unit for unit in budget.units(self.fields) for name in unit}
         # The fields of a group share their noise, so their gates open and close together.
         self._noise_keys = name_keys([min(unit_of[name]) for name in self.fields]).to(device)
@@ -74,10 +90,11 @@ class Selector(ABC):
         """The controller's state, one value per field."""
         return torch.ones(len(self.fields), device=self.device)
 
-    def observe(  # noqa: B027
-        self, features: KeyedJaggedTensor, labels: torch.Tensor, weights: torch.Tensor, row_keys: torch.Tensor
-    ) -> None:
-        """See a training batch. Only the selectors that fit a model of their own need this call."""
+    def count(self, training: Iterable[Rows], validation: Iterable[Rows], tasks: int) -> None:  # noqa: B027
+        """Read these rows once, before the first step, to find the `effects`. A resumed search does it again."""
+
+    def observe(self, rows: Rows) -> None:  # noqa: B027
+        """See a training batch."""
 
     def update(self, probes: Sequence[Probe]) -> None:  # noqa: B027
         """Learn from validation rows, if this step is due. It must leave the model as it was."""
@@ -125,7 +142,8 @@ class Selector(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """For `torch.save`. Every rank must ask for it, and any rank's answer restores them all."""
-        return {name: value for name, value in vars(self).items() if name not in ("costs", "budget", "device", "gates")}
+        given = ("costs", "budget", "device", "gates", "effects")
+        return {name: value for name, value in vars(self).items() if name not in given}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -5,10 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
-from torchrec.modules.embedding_modules import EmbeddingBagCollection
-
-from fieldcut import FieldcutError
 
 
 @dataclass(frozen=True)
@@ -31,21 +27,13 @@ class Shard:
         return self.weights[max(row, 0) : max(row + rows, 0), max(column, 0) : max(column + columns, 0)]
 
 
-def find_collection(model: nn.Module) -> nn.Module:
-    kinds = (EmbeddingBagCollection, ShardedEmbeddingBagCollection)
-    found = [module for module in model.modules() if isinstance(module, kinds)]
-    if len(found) != 1:
-        raise FieldcutError(f"The model must hold exactly one EmbeddingBagCollection, and has {len(found)}.")
-    return found[0]
-
-
 def tables_of(collection: nn.Module) -> dict[str, Any]:
-    """An `EmbeddingBagCollection`'s tables by name, each a `ShardedTensor`, or a tensor if it is whole."""
+    """A collection's tables by name, each a `ShardedTensor`, or a tensor if it is whole."""
     return {table_name(key): table for key, table in collection.state_dict().items()}
 
 
 def table_name(state_key: str) -> str:
-    return state_key.removeprefix("embedding_bags.").removesuffix(".weight")
+    return state_key.partition(".")[2].removesuffix(".weight")
 
 
 def local_shards(name: str, table: Any) -> list[Shard]:

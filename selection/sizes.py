@@ -9,4 +9,11 @@ def padded_width(width: int) -> int:
 
 
 def row_size(width: int, data_type: str) -> int:
-    return padded_width(width) * BITS[data_type] // 8
+    """A row of integers also has a scale and a bias, of two bytes each."""
+    return padded_width(width) * BITS[data_type] // 8 + 4 * (BITS[data_type] <= 8)
+
+
+def smallest_type(width: int, bits: int) -> str:
+    """The data type with the smallest rows among those of at least `bits`. Of two alike, the more exact."""
+    allowed = [name for name in ("FP32", "FP16", "INT8") if BITS[name] >= bits]
+    return min(allowed, key=lambda name: row_size(width, name))

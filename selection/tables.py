@@ -14,11 +14,12 @@ from fieldcut.selection.sizes import row_size
 
 @dataclass(frozen=True)
 class Cut:
-    """The fields that stay, and the new rows or width of each table that shrinks."""
+    """The fields that stay, and the new rows, width or data type of each table that shrinks."""
 
     fields: tuple[str, ...]
     rows: Mapping[str, int] = field(default_factory=dict)
     widths: Mapping[str, int] = field(default_factory=dict)
+    data_types: Mapping[str, str] = field(default_factory=dict)
 
     def apply(self, tables: Sequence[EmbeddingBagConfig]) -> list[EmbeddingBagConfig]:
         """The pruned configs. A shared table goes only with its last field."""
@@ -29,6 +30,7 @@ class Cut:
                 feature_names=names,
                 num_embeddings=self.rows.get(table.name, table.num_embeddings),
                 embedding_dim=self.widths.get(table.name, table.embedding_dim),
+                data_type=DataType[self.data_types.get(table.name, table.data_type.name)],
             )
             for table in tables
             if (names := [name for name in table.feature_names if name in kept])

@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import safetensors.numpy
 from torchrec import EmbeddingBagConfig
 
@@ -19,6 +20,10 @@ QUICK = ("train.epochs=2", "train.tensorboard=false", "model.hidden=[32]")
 SMALL_SEQUENCE = ("model.width=16", "model.history=4", "train.ensemble=1", "train.epochs=2", "train.tensorboard=false")
 # Without dropout and bf16, results agree across workers to rounding.
 EXACT = ("model.dropout=0", "train.precision=fp32")
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def write(path, columns, **options):

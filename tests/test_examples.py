@@ -1,5 +1,6 @@
 """The examples, run as their first lines say."""
 
+import ast
 import json
 import os
 import socket
@@ -11,11 +12,24 @@ from fieldcut.pipeline.serving.scorer import Scorer
 from tests.helpers import ROOT, result_of, scores_in, shell
 
 
-def test_torchrecs_dlrm_is_cut_in_its_own_loop_on_two_ranks_and_judged(run, tmp_path):
+def on_two_ranks(*script):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    printed = shell(*launch, "examples/own_loop.py", tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}).stdout
+    return shell(*launch, *script, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}).stdout
+
+
+def test_a_ranker_in_the_train_pipeline_keeps_exactly_its_planted_fields():
+    assert ast.literal_eval(on_two_ranks("examples/ranker.py").splitlines()[-1]) == {
+        "plain": ["t_user", "t_item", "t_brand"],
+        "weighted": ["t_tags"],
+        "sequences": ["s_item", "s_history"],
+        "bottom": ["price"],
+    }
+
+
+def test_torchrecs_dlrm_is_cut_in_its_own_loop_on_two_ranks_and_judged(run, tmp_path):
+    printed = on_two_ranks("examples/own_loop.py", tmp_path)
     assert [line.split(":")[0] for line in printed.splitlines() if line.startswith(("= ", "- "))] == [
         *("= t_ad", "= t_site", "= t_hour"),
         *("- t_session", "- t_browser", "- t_ip"),

@@ -10,7 +10,7 @@ from pathlib import Path
 from fieldcut.pipeline.base.storage import Location, digest
 
 # Raise this when the same input and settings would be encoded differently.
-_ENCODING_VERSION = 3
+_ENCODING_VERSION = 4
 _SHELVES = ("demo", "text", "pieces", "datasets", "verdicts", "scratch")
 SHELF_NAMES = tuple(f"fieldcut-{shelf}" for shelf in _SHELVES)
 

@@ -11,7 +11,8 @@ from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.network import schema_for
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.selection.budget import Budget
-from fieldcut.selection.costs import Costs, Ledger, Move
+from fieldcut.selection.costs import Costs
+from fieldcut.selection.sizes import BITS
 from fieldcut.selection.tables import Cut, embedding_bytes
 
 
@@ -29,22 +30,17 @@ def plan_budget(dataset: Dataset, settings: BudgetSettings, model: ModelSettings
 
     memory = settings.memory and parse_bytes("budget.memory", settings.memory, embedding_bytes(tables))
     limits = {"fields": settings.fields, "memory": memory, "lookups": settings.lookups, "price": settings.price}
-    budget = Budget({key: limit for key, limit in limits.items() if limit}, settings.keep, settings.groups)
+    # A row id or a constant takes next to no bytes, so a memory budget alone would keep it.
+    idle = [name for name in allowed if memory and dataset.profile[name].idle]
+    budget = Budget({key: limit for key, limit in limits.items() if limit}, settings.keep, settings.groups, idle=idle)
     if memory and settings.shrink:
         uses = Counter(name for table in schema.tables for name in table.feature_names)
         narrowable = {table.name for table in schema.tables if all(uses[name] == 1 for name in table.feature_names)}
         shrinkable = {table.name: table.unseen_id for table in schema.tables if table.ids == "vocabulary"}
-        budget = dataclasses.replace(budget, shrinkable=shrinkable, narrowable=narrowable)
+        bits = BITS[(settings.precision or "fp16").upper()]
+        budget = dataclasses.replace(budget, shrinkable=shrinkable, narrowable=narrowable, bits=bits)
     budget.check(costs)
     return schema, costs, budget
-
-
-def without_idle_fields(cut: Cut, dataset: Dataset, costs: Costs, budget: Budget) -> Cut:
-    """A row id or a constant takes next to no bytes, so a memory budget alone would keep it."""
-    idle = [name for name, *others in budget.droppable(costs.fields) if not others and dataset.profile[name].idle]
-    ledger = Ledger(costs, cut)
-    ledger.apply(Move(tuple(idle)))
-    return ledger.cut if ledger.open else cut
 
 
 def _check_names(schema: Schema, settings: BudgetSettings) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from fieldcut.pipeline.base.storage import Location, load_document, save_document
 from fieldcut.pipeline.data.fields.profile import FieldProfile
 from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.fields.tasks import TaskTotals, by_task, label_columns
 from fieldcut.pipeline.data.stream.lanes import Lanes
 from fieldcut.pipeline.data.stream.pieces import FIELD, EncodedSplit
 from fieldcut.pipeline.runtime.world import World
@@ -36,9 +37,15 @@ class Dataset:
     @classmethod
     def load(cls, folder: Location) -> "Dataset":
         manifest = load_document(folder / MANIFEST)
-        manifest["splits"] = {name: EncodedSplit(**split) for name, split in manifest["splits"].items()}
+        label = manifest["reading"]["label"]
+        manifest["splits"] = {name: _split(split, label) for name, split in manifest["splits"].items()}
         manifest["profile"] = {name: FieldProfile(**profile) for name, profile in manifest["profile"].items()}
         return cls(folder, Schema.load(folder / "schema.yaml"), **manifest)
+
+    @property
+    def labels(self) -> list[str]:
+        """One for each task."""
+        return [task.label for task in self.splits["train"].tasks]
 
     def save(self) -> None:
         self.schema.save(self.folder / "schema.yaml")
@@ -57,7 +64,7 @@ class Dataset:
         dataclasses.replace(self, folder=folder, splits=splits).save()
 
     def lanes(self, split: str, world: World, room: int) -> Lanes:
-        columns = ["label", "weight", *(FIELD + name for name in self.schema.fields)]
+        columns = [*label_columns(len(self.labels)), "weight", *(FIELD + name for name in self.schema.fields)]
         return Lanes(self.folder, self.splits[split], columns, world, room)
 
     def weighted(self, schema: Schema) -> bool:
@@ -70,11 +77,9 @@ class Dataset:
         gaps = (may_lack if split.gaps is None else split.gaps for split in self.splits.values())
         return schema.weighted or any(name in schema.fields for names in gaps for name in names)
 
-    def click_rate(self, split: str) -> float:
-        """Weighted, and corrected for downsampling."""
-        totals = self.splits[split]
-        negatives = (totals.weight - totals.positive_weight) * self.negative_weights[split]
-        return totals.positive_weight / (totals.positive_weight + negatives)
+    def click_rates(self, split: str) -> list[float]:
+        """One for each task: weighted, and corrected for downsampling."""
+        return [task.rate(self.negative_weights[split]) for task in self.splits[split].tasks]
 
     def expected(self, schema: Schema) -> dict[str, dict[str, float | None]]:
         """The shares of null and of unseen values that a model of this schema can expect in new rows."""
@@ -86,12 +91,30 @@ class Dataset:
 
     def summary(self) -> dict[str, Any]:
         """What a result says about its data."""
+        rates = [
+            {
+                "positive_rate": {
+                    name: split.tasks[task].positives / split.tasks[task].rows for name, split in self.splits.items()
+                }
+            }
+            for task in range(len(self.labels))
+        ]
         return {
             "split": self.split,
             "rows": {name: split.rows for name, split in self.splits.items()},
-            "positive_rate": {name: split.positives / split.rows for name, split in self.splits.items()},
+            **by_task(self.labels, rates),
             "fields": {name: dataclasses.asdict(profile) for name, profile in self.profile.items()},
         }
+
+
+def _split(stored: dict[str, Any], label: str) -> EncodedSplit:
+    if "tasks" in stored:
+        tasks = [TaskTotals(**task) for task in stored.pop("tasks")]
+        return EncodedSplit(**stored, tasks=tasks)
+    # Format version 1 has one task.
+    positives, weight, positive_weight = map(stored.pop, ("positives", "weight", "positive_weight"))
+    task = TaskTotals(label, stored["rows"], positives, [weight - positive_weight, 0], [0, positive_weight])
+    return EncodedSplit(**stored, tasks=[task])
 
 
 def _unseen_share(name: str, profile: FieldProfile, whole: Schema, cut: Schema) -> float | None:

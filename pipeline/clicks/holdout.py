@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,8 @@ import torch
 from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.network import ClickNetwork
 from fieldcut.pipeline.clicks.scored_rows import in_parts, with_scores
+from fieldcut.pipeline.data.fields.labels import MISSING
+from fieldcut.pipeline.data.fields.tasks import by_task, label_columns
 from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.data.splits.split import AT_RANDOM
 from fieldcut.pipeline.data.stream.batches import Batch, Loader
@@ -23,42 +26,45 @@ from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.replay import Replayed
 from fieldcut.selection.judging.comparison import tally
 from fieldcut.selection.judging.metrics import row_losses
-from fieldcut.selection.judging.scored import Parts
+from fieldcut.selection.judging.scored import Parts, Scored
 from fieldcut.selection.judging.tally import Tally
 
 Predict = Callable[[Batch], torch.Tensor]
-# Gives a model's scores of the test rows from one number up to another.
+# Gives a model's scores of the test rows from one number up to another, [rows, tasks].
 StoredScores = Callable[[int, int], Array]
-_MAX_SEARCH_ROWS = 2**15
+_MAX_PROBED_ROWS = 2**15
 
 
 def search_rows(validation_rows: int) -> int:
     """Those that a search sees. The others are left for confirming the cut."""
-    return min(-(-validation_rows // 2), _MAX_SEARCH_ROWS)
+    return -(-validation_rows // 2)
+
+
+def probed_rows(validation_rows: int) -> int:
+    """Those of them that it puts through the network."""
+    return min(search_rows(validation_rows), _MAX_PROBED_ROWS)
 
 
 class Holdout:
-    """At most `limit` rows of a split, spread evenly over it. `weights` include the correction for downsampling."""
+    """At most `limit` rows of a split, spread evenly over it. Scores are [rows, tasks]."""
 
     def __init__(self, dataset: Dataset, split: str, world: World, room: int, limit: int | None = None) -> None:
         self._lanes, self._world, self._limit = dataset.lanes(split, world, room), world, limit
-        self._negative_weight, encoded = dataset.negative_weights[split], dataset.splits[split]
+        negative_weight, encoded, self._labels = dataset.negative_weights[split], dataset.splits[split], dataset.labels
+        self._negative_weights = [negative_weight] * len(self._labels)
         self.numbers = self._lanes.order.leading(limit or encoded.rows)
         starts = np.cumsum([0, *(rows for _, rows in encoded.files)])
         of_files = np.split(self.numbers, np.searchsorted(self.numbers, starts[1:-1]))
-        columns = ["label", "weight", *{"group"}.intersection(dataset.extras)]
+        columns = [*label_columns(len(self._labels)), "weight", *{"group"}.intersection(dataset.extras)]
         files = zip(encoded.read(dataset.folder, columns), of_files, starts, strict=False)
-        rows = _corrected(
-            pa.concat_tables(table.take(numbers - start) for table, numbers, start in files), self._negative_weight
-        )
-        self.labels, self.weights = rows["label"].to_numpy(), rows["weight"].to_numpy()
-        self.groups = rows["group"].to_numpy() if "group" in columns else None
+        rows = pa.concat_tables(table.take(numbers - start) for table, numbers, start in files)
+        self._tasks = [_of_task(rows, task, len(self._labels), negative_weight) for task in range(len(self._labels))]
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.numbers)
 
     def loader(self, network: ClickNetwork, steady: bool = False) -> Loader:
-        return Loader(self._lanes, network.schema, network.tables.weighted, self._negative_weight, steady=steady)
+        return Loader(self._lanes, network.schema, network.tables.weighted, self._negative_weights, steady=steady)
 
     def leading(self, rows: int) -> Array:
         """Marks the rows that `loader(...).batches(..., stop=rows)` yields."""
@@ -69,11 +75,23 @@ class Holdout:
         loader = self.loader(network, steady=network.obstacle_to_replay is None)
         return functools.partial(self._score, network, loader, _predictor(network))
 
-    def metrics(self, scores: Array) -> dict[str, float | None]:
-        return Tally.of(self.labels, scores, self.weights, self.groups).summary(self.groups is not None)
+    def scored(self, full: Array, pruned: Array | None = None, among: Array | None = None) -> Iterator[Scored]:
+        """For each task, the rows that have its label; of those that `among` marks, if it is given."""
+        for task, (known, rows) in enumerate(self._tasks):
+            sides = ([] if scores is None else [scores[known, task]] for scores in (full, pruned))
+            groups = rows["group"].to_numpy() if "group" in rows.column_names else None
+            scored = Scored(rows["label"].to_numpy(), rows["weight"].to_numpy(), next(sides), next(sides), groups)
+            yield scored if among is None else scored.take(among[known])
+
+    def metrics(self, scores: Array) -> dict[str, Any]:
+        of_tasks = [
+            Tally.of(rows.labels, rows.full[0], rows.weights, rows.groups).summary(rows.groups is not None)
+            for rows in self.scored(scores)
+        ]
+        return by_task(self._labels, of_tasks)
 
     def _score(self, network: ClickNetwork, loader: Loader, predict: Predict) -> Array:
-        ordered = np.empty(len(self))
+        ordered = np.empty((len(self), len(self._labels)))
         for numbers, scores in self._world.gather(_own_scores(network, self._lanes, loader, predict, len(self))):
             ordered[np.searchsorted(self.numbers, numbers)] = scores
         return ordered
@@ -101,32 +119,40 @@ class StreamedHoldout:
             if len(numbers):
                 yield first + int(numbers.min()), scores[np.argsort(numbers)]
 
-    def scored(self, full: Sequence[StoredScores], pruned: Sequence[StoredScores]) -> Parts:
+    def scored(self, full: Sequence[StoredScores], pruned: Sequence[StoredScores], task: int) -> Parts:
+        """The rows that have this task's label."""
+
         def chunk(first: int, stretch: EncodedSplit) -> pa.Table:
-            sides = ([scores(first, first + stretch.rows) for scores in side] for side in (full, pruned))
-            return with_scores(self._read(stretch, self._dataset.extras), first + np.arange(stretch.rows), *sides)
+            known, rows = self._read(stretch, self._dataset.extras, task)
+            sides = ([scores(first, first + stretch.rows)[known, task] for scores in side] for side in (full, pruned))
+            return with_scores(rows, first + np.flatnonzero(known), *sides)
 
-        chunks = itertools.starmap(chunk, self._world.share(_stretches(self._split, BUCKET_ROWS)))
-        return in_parts(chunks, len(self), self._dataset.split != AT_RANDOM, self._scratch, self._world)
+        chunks = filter(len, itertools.starmap(chunk, self._world.share(_stretches(self._split, BUCKET_ROWS))))
+        whole_groups = self._dataset.split != AT_RANDOM
+        return in_parts(chunks, self._split.tasks[task].rows, whole_groups, self._scratch, self._world)
 
-    def metrics(self, scores: StoredScores) -> dict[str, float | None]:
-        return tally(self.scored([scores], []))[0].summary("group" in self._dataset.extras)
+    def metrics(self, scores: StoredScores) -> dict[str, Any]:
+        labels, with_groups = self._dataset.labels, "group" in self._dataset.extras
+        tallies = (tally(self.scored([scores], [], task))[0] for task in range(len(labels)))
+        return by_task(labels, [each.summary(with_groups) for each in tallies])
 
     def logloss(self, scores: StoredScores) -> float:
-        """For one rank to work out alone."""
+        """Of the first task, for one rank to work out alone."""
         loss = weight = 0.0
         for first, stretch in _stretches(self._split, BUCKET_ROWS):
-            labels, weights = (column.to_numpy() for column in self._read(stretch, []).columns)
-            loss += weights @ row_losses(labels, scores(first, first + stretch.rows))
+            known, rows = self._read(stretch, [], 0)
+            labels, weights = rows["label"].to_numpy(), rows["weight"].to_numpy()
+            loss += weights @ row_losses(labels, scores(first, first + stretch.rows)[known, 0])
             weight += weights.sum()
         return loss / weight
 
-    def _read(self, stretch: EncodedSplit, extras: Sequence[str]) -> pa.Table:
-        rows = pa.concat_tables(stretch.read(self._dataset.folder, ["label", "weight", *extras]))
-        return _corrected(rows, self._dataset.negative_weights["test"])
+    def _read(self, stretch: EncodedSplit, extras: Sequence[str], task: int) -> tuple[Array, pa.Table]:
+        tasks = len(self._split.tasks)
+        rows = pa.concat_tables(stretch.read(self._dataset.folder, [*label_columns(tasks), "weight", *extras]))
+        return _of_task(rows, task, tasks, self._dataset.negative_weights["test"])
 
     def _lanes_of(self, number: int, room: int) -> Lanes:
-        only = dataclasses.replace(self._dataset, splits={"test": self._stretches[number][1]})
+        only = dataclasses.replace(self._dataset, splits=self._dataset.splits | {"test": self._stretches[number][1]})
         return only.lanes("test", self._world, room if len(self._stretches) == 1 else 0)
 
 
@@ -142,9 +168,15 @@ def _stretches(split: EncodedSplit, rows: int) -> list[tuple[int, EncodedSplit]]
     return found
 
 
-def _corrected(rows: pa.Table, negative_weight: float) -> pa.Table:
-    weights = rows["weight"].to_numpy() * np.where(rows["label"].to_numpy() > 0, 1.0, negative_weight)
-    return rows.set_column(rows.column_names.index("weight"), "weight", pa.array(weights))
+def _of_task(rows: pa.Table, task: int, tasks: int, negative_weight: float) -> tuple[Array, pa.Table]:
+    """Marks the rows that have the task's label, and gives them with that `label` and corrected for downsampling."""
+    columns = label_columns(tasks)
+    labels, weights = (
+        rows[columns[task]],
+        rows["weight"].to_numpy() * np.where(rows["label"].to_numpy() == 0, negative_weight, 1.0),
+    )
+    rows = rows.drop_columns([*columns, "weight"]).append_column("label", labels).append_column("weight", [weights])
+    return (known := labels.to_numpy() != MISSING), rows.filter(known)
 
 
 def _predictor(network: ClickNetwork) -> Predict:
@@ -161,7 +193,8 @@ def _own_scores(
     # Small tensors kept per batch would pin the large ones freed between them.
     world, done = network.world, 0
     most = -(-rows // len(lanes.order.lanes)) * len(lanes.order.lanes_of(world.rank))
-    numbers, scores = (torch.empty(most, dtype=dtype, device=world.device) for dtype in (torch.int64, torch.float64))
+    numbers = torch.empty(most, dtype=torch.int64, device=world.device)
+    scores = torch.empty(most, len(network.base_logits), dtype=torch.float64, device=world.device)
     for batch in loader.batches(world.size * network.scoring_rows, stop=rows):
         own = slice(done, done := done + len(batch.labels))
         scores[own], numbers[own] = predict(batch), batch.row_keys

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from fieldcut.configs.jobs import ClickJob
 from fieldcut.pipeline.clicks.dataset import Dataset
+from fieldcut.pipeline.clicks.loss import Loss
 from fieldcut.pipeline.clicks.network import ClickNetwork
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.stream.batches import Batch, Loader
@@ -41,7 +41,7 @@ def click_batch_size(rows: int, fields: int, device_type: str) -> int:
 
 
 class ClickLearner(Learner):
-    """`lanes` are the training rows, which several learners may share."""
+    """`lanes` are the training rows, which several learners may share. Steps pass through the `selector`'s gates."""
 
     network: ClickNetwork
 
@@ -56,7 +56,7 @@ class ClickLearner(Learner):
         needs: Needs,
         cluster: Cluster | None = None,
     ) -> None:
-        settings, totals, rate = job.train, dataset.splits["train"], dataset.click_rate("train")
+        settings, totals = job.train, dataset.splits["train"]
         # It follows from all the fields, so that a cut trains as the full model does.
         batch_size = settings.batch_size or click_batch_size(totals.rows, len(dataset.schema.fields), world.device.type)
         super().__init__(settings, totals.rows, batch_size, seed, world.device)
@@ -64,17 +64,20 @@ class ClickLearner(Learner):
         damping = settings.table_damping / self.batch_size
         tables = TableTraining(settings.table_learning_rate, damping, job.sharding, needs, cluster)
         model, weighted = dataclasses.asdict(job.model), dataset.weighted(schema)
-        self.network = ClickNetwork(schema, model, math.log(rate / (1 - rate)), world, seed, tables, weighted=weighted)
+        base_logits = [math.log(rate / (1 - rate)) for rate in dataset.click_rates("train")]
+        self.network = ClickNetwork(schema, model, base_logits, world, seed, tables, weighted=weighted)
+        self._loss = Loss(totals, dataset.negative_weights["train"], self.batch_size, world.device)
         self._parameters = list(self.network.model.parameters())
         self.optimisers = self.default_optimisers(self._parameters, tables)
         replays = self.network.obstacle_to_replay is None
-        self._loader = Loader(lanes, schema, weighted, 1, settings.rare_id_dropout, steady=replays)
+        self._loader = Loader(
+            lanes, schema, weighted, self._loss.negative_weights, settings.rare_id_dropout, steady=replays
+        )
+        self._lanes = lanes
+        self.selector: Selector | None = None
+        self.last_batch: Batch | None = None
         self._pipelined: Pipelined | None = None
         self._replayed: Replayed[Batch] | None = None
-        # A short last batch counts for less, and is not blown up to a full step.
-        self._batch_weight = self.batch_size * totals.weight / totals.rows
-        # The network predicts the true rate. Clicks are this much likelier among the rows that downsampling left.
-        self._sampling_shift = math.log(dataset.negative_weights["train"])
         self.validation_interval = min(max(-(-self.steps_per_epoch // 2), _MIN_INTERVAL), _MAX_INTERVAL)
         self._dataset, self._averaged_rows = dataset, needs.averaged_rows(self.network.tables.configs)
         # Averaging touches each averaged row and empties a GPU's cache of rows, so with many of those it must be rare.
@@ -88,8 +91,8 @@ class ClickLearner(Learner):
     def replayed_steps(self) -> int:
         return self._replayed.replays if self._replayed else 0
 
-    def steps(self, last: int, selector: Selector | None = None) -> Steps:
-        network, reseed = self.network, lambda: self.reseed(self.step)
+    def steps(self, last: int) -> Steps:
+        network, selector, reseed = self.network, self.selector, lambda: self.reseed(self.step)
         if obstacle := network.obstacle_to_replay:
             say_eager("Training", obstacle)
         # A search changes what the tables are asked for from one step to the next, so it cannot send ids ahead.
@@ -104,12 +107,16 @@ class ClickLearner(Learner):
                 take_step, "Training", functools.partial(self._changed, selector), reseed
             )
 
-        def observed(batch: Batch) -> torch.Tensor:
-            if selector:
-                selector.observe(batch.features, batch.labels, batch.weights, batch.row_keys)
+        def noted(batch: Batch) -> torch.Tensor:
+            self.last_batch = batch
             return take_step(batch)
 
-        return self.train(last, observed)
+        return self.train(last, noted)
+
+    def plain_batches(self, rows: int) -> Iterator[Batch]:
+        """At most that many training rows, each once and with no id hidden."""
+        loader = Loader(self._lanes, self.network.schema, self.network.tables.weighted, self._loss.negative_weights)
+        yield from loader.batches(max(self.batch_size, self.network.scoring_rows), stop=rows)
 
     def epoch(self, number: int, skipped: int) -> Iterator[Batch]:
         return self._loader.batches(self.batch_size, (self.seed, number), skipped=skipped)
@@ -149,9 +156,7 @@ class ClickLearner(Learner):
         return self._dense_loss(selector.gate(pooled, batch.row_keys) if selector else pooled, batch)
 
     def _dense_loss(self, pooled: KeyedTensor, batch: Batch, wrapped: nn.Module | None = None) -> torch.Tensor:
-        logits = self.network.head(pooled, True, self.bf16, wrapped) + self._sampling_shift
-        summed = F.binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
-        return summed / self._batch_weight
+        return self._loss(self.network.head(pooled, True, self.bf16, wrapped), batch.labels, batch.weights)
 
     def _pipeline(self) -> Pipelined:
         tables = self.network.tables

@@ -10,9 +10,9 @@ from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from fieldcut.configs.jobs import ClickJob
 from fieldcut.models.click_model import key_widths
-from fieldcut.models.registry import model_class
+from fieldcut.models.registry import build_model
 from fieldcut.pipeline.clicks.dataset import Dataset
-from fieldcut.pipeline.clicks.holdout import search_rows
+from fieldcut.pipeline.clicks.holdout import probed_rows
 from fieldcut.pipeline.clicks.learner import click_batch_size
 from fieldcut.pipeline.clicks.network import schema_for, scoring_rows
 from fieldcut.pipeline.data.fields.schema import Schema
@@ -23,6 +23,8 @@ from fieldcut.pipeline.runtime.limits import usable_cores
 from fieldcut.pipeline.runtime.memory import MIB, PIECE_BYTES, Cluster, Needs, Plan, resident_room
 from fieldcut.pipeline.runtime.planning import buildable, plan_tables
 from fieldcut.pipeline.training.learner import uses_bf16
+from fieldcut.selection.click_counts import MOST_COUNTS
+from fieldcut.selection.elimination.pairs import pair_bytes
 from fieldcut.selection.judging.comparison import SAMPLED_ROWS
 from fieldcut.selection.tables import embedding_bytes
 
@@ -30,6 +32,8 @@ _TRACED_ROWS = 16
 # The weights, their gradient, Adam's two moments, the average, the best, a bf16 copy, and a checkpoint's buffer.
 _DENSE_COPIES = 9
 _UNKNOWN_ROWS = 10**9
+# Three sums in double precision, and the temporaries of shrinking them.
+_BYTES_PER_COUNT = 64
 # An allocator keeps freed blocks that fit no later request. Large ones it gives back.
 _MOST_SLACK = 176 * MIB
 
@@ -51,18 +55,21 @@ class Amounts:
     fields: int
     lookups: float
     weighted: bool
+    tasks: int
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Amounts":
         lookups = sum(field.lookups for field in dataset.profile.values())
-        return cls(dataset.splits, len(dataset.schema.fields), lookups, dataset.weighted(dataset.schema))
+        return cls(
+            dataset.splits, len(dataset.schema.fields), lookups, dataset.weighted(dataset.schema), len(dataset.labels)
+        )
 
     @classmethod
-    def unknown(cls, schema: Schema) -> "Amounts":
+    def unknown(cls, schema: Schema, tasks: int) -> "Amounts":
         """Very many rows, with one id in each field."""
         lookups = len(schema.table_of)
         split = EncodedSplit([], block_rows_for(lookups), _UNKNOWN_ROWS)
-        return cls(dict.fromkeys(("train", "valid", "test"), split), lookups, lookups, schema.weighted)
+        return cls(dict.fromkeys(("train", "valid", "test"), split), lookups, lookups, schema.weighted, tasks)
 
     def batch_size(self, job: ClickJob, cluster: Cluster) -> int:
         rows = self.splits["train"].rows
@@ -77,7 +84,10 @@ def plan_clicks(schema: Schema, amounts: Amounts, job: ClickJob, cluster: Cluste
 def click_needs(schema: Schema, amounts: Amounts, job: ClickJob, cluster: Cluster) -> Needs:
     """Those of the full model, which no cut exceeds."""
     schema, splits, ranks = schema_for(schema, vars(job.model)), amounts.splits, cluster.size
-    row_bytes, sizes = int(4 * amounts.lookups * (1 + amounts.weighted)) + 16, _trace(schema, job)
+    row_bytes, sizes = (
+        int(4 * amounts.lookups * (1 + amounts.weighted)) + 12 + 4 * amounts.tasks,
+        _trace(schema, job, amounts.tasks),
+    )
     valid, threads = min(splits["valid"].rows, job.train.validation_rows), max(1, usable_cores() // cluster.workers)
     read, on_the_way = Lanes.held_bytes(
         [splits["train"], splits["valid"]], row_bytes, ranks, cluster.device_type, threads
@@ -88,8 +98,14 @@ def click_needs(schema: Schema, amounts: Amounts, job: ClickJob, cluster: Cluste
         "Activations": _activations(sizes, amounts, valid, job, cluster),
         "Reading": read,
         "Vocabularies": 4 * vocabulary_rows,
-        "Holdouts": hasattr(job, "selection") * search_rows(valid) // ranks * 4 * row_bytes,
+        "Holdouts": hasattr(job, "selection") * probed_rows(valid) // ranks * 4 * row_bytes,
     }
+    if hasattr(job, "selection"):
+        ids = sum(table.num_embeddings for table in schema.table_of.values())
+        counts, pairs = min(ids * amounts.tasks, MOST_COUNTS), pair_bytes(amounts.fields, amounts.tasks)
+        device["Holdouts"] += 4 * counts
+        # The counting is over before the search's first step.
+        device["Activations"] = max(device["Activations"], _BYTES_PER_COUNT * counts + pairs)
     host = {
         "Reading": on_the_way,
         "Vocabularies": 2 * sum(each.entries.nbytes for each in schema.vocabularies.values()) + 24 * vocabulary_rows,
@@ -130,7 +146,7 @@ def exchanged_per_step(schema: Schema, amounts: Amounts, job: ClickJob, plan: Pl
     schema, ranks = schema_for(schema, vars(job.model)), plan.cluster.size
     rows, ids = amounts.batch_size(job, plan.cluster), amounts.lookups / amounts.fields
     # A ring sends each summed gradient twice over all links but one.
-    sent = 2 * (ranks - 1) * _trace(schema, job).dense
+    sent = 2 * (ranks - 1) * _trace(schema, job, amounts.tasks).dense
     for config, place in zip(buildable(schema.configs()), plan.placements, strict=True):
         if place.sharding == "data_parallel":
             sent += 2 * (ranks - 1) * embedding_bytes([config])
@@ -142,8 +158,8 @@ def exchanged_per_step(schema: Schema, amounts: Amounts, job: ClickJob, plan: Pl
     return sent
 
 
-def _trace(schema: Schema, job: ClickJob) -> _Sizes:
-    configs, (kind, options) = buildable(schema.configs()), model_class(dataclasses.asdict(job.model))
+def _trace(schema: Schema, job: ClickJob, tasks: int) -> _Sizes:
+    configs = buildable(schema.configs())
     keys, widths = [key for keys in get_embedding_names_by_table(configs) for key in keys], key_widths(configs)
 
     def saved_for(rows: int) -> int:
@@ -159,6 +175,6 @@ def _trace(schema: Schema, job: ClickJob) -> _Sizes:
         return sum(sizes.values())
 
     with torch.random.fork_rng(devices=[]):
-        model = kind(configs, **options)
+        model = build_model(dataclasses.asdict(job.model), configs, tasks)
         saved = (saved_for(2 * _TRACED_ROWS) - saved_for(_TRACED_ROWS)) // _TRACED_ROWS
     return _Sizes(sum(tensor.nbytes for tensor in model.state_dict().values()), 4 * sum(widths), saved)

@@ -1,7 +1,7 @@
 """Tables and a click model, joined."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from fieldcut import FieldcutError
-from fieldcut.models.registry import MODELS, OWN_MODEL, model_class
+from fieldcut.models.registry import MODELS, OWN_MODEL, build_model, model_class
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.runtime.sharding import Tables, TableTraining
 from fieldcut.pipeline.runtime.world import World
@@ -22,7 +22,7 @@ _DEVIATION, _DEVIATION_PER_RATE = 0.12, 0.4
 
 
 class ClickNetwork(Network):
-    """`base_logit` is added to the model's output, so that an untrained model predicts the click rate.
+    """`base_logits`, one for each task, are added to the model's output, so that untrained it predicts the click rates.
 
     Without `training` the tables are left for stored weights to fill.
     """
@@ -31,7 +31,7 @@ class ClickNetwork(Network):
         self,
         schema: Schema,
         settings: Mapping[str, Any],
-        base_logit: float,
+        base_logits: Sequence[float],
         world: World,
         seed: int = 0,
         training: TableTraining | None = None,
@@ -39,14 +39,13 @@ class ClickNetwork(Network):
         weighted: bool = False,
     ) -> None:
         def build(tables: Tables) -> nn.Module:
-            kind, options = model_class(settings)
-            return kind(tables.configs, **options)
+            return build_model(settings, tables.configs, len(base_logits))
 
         deviation = min(_DEVIATION, _DEVIATION_PER_RATE * training.learning_rate) if training else 0
         super().__init__(
             schema_for(schema, settings), settings, build, deviation, world, seed, training, tables, weighted
         )
-        self.base_logit = base_logit
+        self.base_logits = torch.tensor(base_logits, device=world.device)
 
     @property
     def scoring_rows(self) -> int:
@@ -64,12 +63,13 @@ class ClickNetwork(Network):
     def head(
         self, pooled: KeyedTensor, training: bool = False, bf16: bool = False, wrapped: nn.Module | None = None
     ) -> torch.Tensor:
-        """`wrapped` is the model within a wrapper that reduces its gradients."""
+        """Logits, [rows, tasks]. `wrapped` is the model within a wrapper that reduces its gradients."""
         self.set_training(training)
         if bf16:
             pooled = KeyedTensor(pooled.keys(), pooled.length_per_key(), pooled.values().bfloat16())
         with torch.autocast(self.world.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
-            return (wrapped or self.model)(pooled).float().reshape(len(pooled.values())) + self.base_logit
+            logits = (wrapped or self.model)(pooled).float()
+        return logits.reshape(len(pooled.values()), len(self.base_logits)) + self.base_logits
 
     @torch.no_grad()
     def predict(self, features: Any, rows: int) -> torch.Tensor:
@@ -101,8 +101,21 @@ def click_settings(stored: StoredModel, allow: str | None) -> dict[str, Any]:
     return settings
 
 
+def base_logits(stored: StoredModel) -> list[float]:
+    """That of a model with one task is stored as a number."""
+    found = stored.manifest["base_logit"]
+    return found if isinstance(found, list) else [found]
+
+
 def load_click_model(stored: StoredModel, world: World, allow: str | None) -> ClickNetwork:
     """The network, placed for this world."""
-    network = ClickNetwork(stored.schema, click_settings(stored, allow), stored.manifest["base_logit"], world)
+    half = set(stored.manifest.get("half", ()))
+    network = ClickNetwork(
+        stored.schema,
+        click_settings(stored, allow),
+        base_logits(stored),
+        world,
+        tables=lambda configs: Tables(configs, stored.schema.weighted, world, None, half),
+    )
     stored.fill(network)
     return network

@@ -20,10 +20,10 @@ from fieldcut.pipeline.runtime.world import World
 def field_columns(source: Source, settings: DataSettings, own: Schema | None) -> list[str]:
     source.require([name for name in settings.fields if name not in source.types], "data.fields")
     for name, spec in settings.fields.items():
-        if name in (settings.label, settings.weight) and spec.kind not in (None, "ignore"):
+        if name in (*settings.labels, settings.weight) and spec.kind not in (None, "ignore"):
             raise FieldcutError(f"'{name}' is the label or the row weight, so it cannot be a field.")
     reserved = {
-        settings.label,
+        *settings.labels,
         settings.weight,
         *(s.weights for name, s in settings.fields.items() if s.weights != name),
     }

@@ -17,10 +17,11 @@ from fieldcut.pipeline.clicks.demo import demo_settings
 from fieldcut.pipeline.clicks.outline import field_columns, outline_fields
 from fieldcut.pipeline.clicks.overlap import check_overlap
 from fieldcut.pipeline.data.fields.fit import check_sizes, with_vocabularies
-from fieldcut.pipeline.data.fields.labels import negative_weight
+from fieldcut.pipeline.data.fields.labels import MISSING, negative_weight
 from fieldcut.pipeline.data.fields.leaks import find_leaks
 from fieldcut.pipeline.data.fields.profile import profile_fields
 from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.fields.tasks import label_columns
 from fieldcut.pipeline.data.sources.files import find_files
 from fieldcut.pipeline.data.sources.source import Source
 from fieldcut.pipeline.data.splits.sample import draw_samples
@@ -120,13 +121,13 @@ def _build(
     for name, source in sources.items():
         if not source.rows:
             raise FieldcutError(f"data.{name} holds no rows. Check the path.")
-        source.require([settings.label], "data.label")
+        source.require(settings.labels, "data.label")
     columns = list(frozen.fields) if frozen else field_columns(training, settings, given)
     needed = frozen.columns if frozen else [*columns, *filter(None, (settings.of(name).weights for name in columns))]
     for source in sources.values():
         source.require([*roles, *needed], "a field, or data.weight, data.group or data.segments")
     tasks = plan_tasks(sources, settings, world)
-    samples = draw_samples(tasks, list(dict.fromkeys([settings.label, *needed])), settings, world)
+    samples = draw_samples(tasks, list(dict.fromkeys([*settings.labels, *needed])), settings, world)
     for split in {"train", "valid"} - samples.keys():
         raise _too_few(split, "no rows")
     if (clock := tasks[0].rule.clock) and not clock.form and not settings.of(clock.column).kind:
@@ -152,13 +153,10 @@ def _build(
     splits, checksums = encode_splits(tasks, schema, lookups, problems, cache, world)
     _check_rows(splits, sources)
     test_reused = world.from_leader(lambda: check_overlap(folder, splits, tasks, checksums))
-    own = world.share(list(schema.fields))
-    chunks = splits["train"].read(folder, ["label", *(FIELD + name for name in own)])
-    leaks = world.gather(
-        find_leaks(own, schema, ((rows["label"].to_numpy(), rows.drop_columns("label")) for rows in chunks))
-    )
-    for name, reason in ChainMap(*leaks).items():
-        profile[name].flag_leak(reason, has_knots=bool(schema.table_of[name].knots))
+    for column, label in zip(label_columns(len(settings.labels)), settings.labels, strict=True):
+        for name, reason in _leaks(splits["train"], column, schema, folder, world).items():
+            reason += f", for '{label}'" * (len(settings.labels) > 1)
+            profile[name].flag_leak(reason, has_knots=bool(schema.table_of[name].knots))
     unused = (
         {} if frozen else dict.fromkeys(training.types.keys() - raw_columns(schema, settings), FieldSettings("ignore"))
     )
@@ -183,6 +181,14 @@ def _build(
     )
 
 
+def _leaks(split: EncodedSplit, label: str, schema: Schema, folder: Location, world: World) -> Mapping[str, str]:
+    own = world.share(list(schema.fields))
+    files = split.read(folder, [label, *(FIELD + name for name in own)])
+    labelled = (rows.filter(rows[label].to_numpy() != MISSING) if split.tasks[1:] else rows for rows in files)
+    chunks = ((rows[label].to_numpy(), rows.drop_columns(label)) for rows in labelled)
+    return ChainMap(*world.gather(find_leaks(own, schema, chunks)))
+
+
 def _too_few(split: str, what: str) -> FieldcutError:
     return FieldcutError(
         f"The {split} split has {what}. Check data.label, data.positive and data.threshold, or use more rows."
@@ -195,12 +201,14 @@ def _check_rows(splits: Mapping[str, EncodedSplit], sources: Mapping[str, Source
     if read != encoded and not (settings.sample or settings.since or settings.until):
         raise FieldcutError(f"The input has {read:,} rows, but {encoded:,} were encoded. Run `fieldcut cache clear`.")
     for name, split in splits.items():
-        if not split.weight:
-            raise _too_few(name, "no rows" if not split.rows else "no row with a weight above 0")
-        if name != "test" and split.positive_weight in (0, split.weight):
-            raise _too_few(
-                name, f"only {'positive' if split.positive_weight else 'negative'} '{settings.label}' labels"
-            )
+        if not split.rows:
+            raise _too_few(name, "no rows")
+        for task in split.tasks:
+            negative, positive = task.class_weights()
+            if not negative + positive:
+                raise _too_few(name, "no row with a weight above 0" if task.rows else f"no '{task.label}' labels")
+            if name != "test" and not (negative and positive):
+                raise _too_few(name, f"only {'positive' if positive else 'negative'} '{task.label}' labels")
 
 
 def _extras(tasks: Sequence[Task], settings: DataSettings) -> list[str]:

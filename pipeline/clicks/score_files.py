@@ -14,7 +14,7 @@ from fieldcut import FieldcutError, redact
 from fieldcut.configs.data_settings import DataSettings
 from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.clicks.scored_rows import in_parts, with_scores
-from fieldcut.pipeline.data.fields.labels import negative_weight, read_labels, read_weights
+from fieldcut.pipeline.data.fields.labels import negative_weight, read_label, read_weights
 from fieldcut.pipeline.data.fields.times import name_words
 from fieldcut.pipeline.data.sources.files import find_files
 from fieldcut.pipeline.data.sources.hashing import hash_values
@@ -106,7 +106,7 @@ class ScoreFiles:
         # The files have as many rows as the labels. So one with a key that those lack also lacks one of theirs.
         for bucket in labelled.keys():  # noqa: SIM118
             truth = self._ordered(labelled.read(bucket), self._truth)
-            labels, places = read_labels(truth, settings), truth[_PLACE].to_numpy()
+            labels, places = read_label(truth, settings.label, settings), truth[_PLACE].to_numpy()
             weights = read_weights(truth, settings) * np.where(labels > 0, 1.0, negative_weight(settings, "test"))
             columns: dict[str, Any] = {"label": labels, "weight": weights}
             columns |= {SEGMENT + name: as_text(truth[name]) for name in settings.segments}
@@ -145,7 +145,9 @@ class ScoreFiles:
                 self._differing.add((path, name))
             if len(seen) < 2:
                 seen |= {str(ids[0])} if ids[1:].equals(ids[:-1]) else set(_MANY_VALUES)
-        if settings.label in rows.column_names and not np.array_equal(read_labels(rows, settings), labels):
+        if settings.label in rows.column_names and not np.array_equal(
+            read_label(rows, settings.label, settings), labels
+        ):
             raise _mismatch(path, f"its '{settings.label}' differs")
         with blaming(self._score, f"Write probabilities, not logits, to {redact(path)}."):
             scores = as_numbers(rows[self._score])

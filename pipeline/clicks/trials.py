@@ -29,6 +29,7 @@ from fieldcut.pipeline.runtime.memory import Cluster
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.fitting import Validation
 from fieldcut.pipeline.training.model_store import StoredModel, save_model
+from fieldcut.pipeline.training.rounding import round_tables
 from fieldcut.pipeline.training.trial_store import Trial, TrialStore
 from fieldcut.selection.judging import metrics
 
@@ -87,7 +88,7 @@ class Trials:
             self.dataset, self._lanes, schema, self._job, seed, self._world, self._needs, self._cluster
         )
         if self._start:
-            warm_start(learner, self._start)
+            warm_start(learner, self._start, self.dataset.labels)
         return learner
 
     def get(self, schema: Schema, seed: int, title: str, with_model: bool = False) -> Trial:
@@ -137,21 +138,27 @@ class Trials:
             return True
         if str(trial.folder) in self._fitting:
             return True
-        valid, scores = self.valid, trial.scores["valid"]
+        valid, scores = self.valid, trial.valid_scores
         if (len(scores), trial.test_rows) != (len(valid), len(self.test)):
             return False
-        losses = [metrics.logloss(valid.labels, scores, valid.weights), self.test.logloss(trial.test_scores)]
+        rows = next(valid.scored(scores))
+        losses = [metrics.logloss(rows.labels, rows.full[0], rows.weights), self.test.logloss(trial.test_scores)]
         fits = np.allclose(losses, [trial.record[split]["logloss"] for split in ("valid", "test")], 1e-9)
         self._fitting |= {str(trial.folder)} if fits else set()
         return fits
 
     def _validate(self, scores: Array) -> Validation:
-        valid = self.valid
+        """The tasks' log losses are added up, each over its entropy. The first task's metrics are logged."""
         if not np.isfinite(scores).all():
             return Validation(np.nan, "", {})
-        loss = metrics.logloss(valid.labels, scores, valid.weights)
-        auc = metrics.auc(valid.labels, scores, valid.weights).value
-        return Validation(loss, f"validation AUC {auc:.4f}", {"logloss": loss, "auc": auc})
+        tasks, entropies = (
+            list(self.valid.scored(scores)),
+            np.array(list(map(metrics.entropy, self.dataset.click_rates("valid")))),
+        )
+        losses = [metrics.logloss(rows.labels, rows.full[0], rows.weights) for rows in tasks]
+        auc = metrics.auc(tasks[0].labels, tasks[0].full[0], tasks[0].weights).value
+        loss = float(entropies[0] / entropies @ losses)
+        return Validation(loss, f"validation AUC {auc:.4f}", {"logloss": losses[0], "auc": auc})
 
     def _train(self, schema: Schema, seed: int, title: str, with_model: bool, place: Location) -> dict[str, Any]:
         learner = self.learner(schema, seed)
@@ -159,6 +166,7 @@ class Trials:
         score_valid = self.valid.scorer(network)
         training = self.store.fit(learner, lambda: self._validate(score_valid()), title, place)
         training["replayed_steps"] = learner.replayed_steps
+        round_tables(network)
         valid, trial = score_valid(), Trial(place, {})
         started = time.perf_counter()
         trial.save_scores(valid, self.test.score(network), self._world)
@@ -172,7 +180,7 @@ class Trials:
             "plan": [dataclasses.asdict(placement) for placement in network.tables.plan.placements],
         }
         if with_model:
-            about = {"base_logit": network.base_logit, "reading": self.dataset.reading}
+            about = {"base_logit": network.base_logits.squeeze().tolist(), "reading": self.dataset.reading}
             save_model(
                 network,
                 about | {"expected": self.dataset.expected(network.schema)},

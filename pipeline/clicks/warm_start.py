@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from fieldcut import FieldcutError
+from fieldcut.configs.data_settings import DataSettings
 from fieldcut.models.click_model import key_widths
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.clicks.learner import ClickLearner
@@ -22,11 +23,15 @@ from fieldcut.selection.shards import Shard
 Matches = Callable[[int, int], tuple[Array, Array]]
 
 
-def warm_start(learner: ClickLearner, stored: StoredModel) -> None:
+def warm_start(learner: ClickLearner, stored: StoredModel, labels: list[str]) -> None:
     """Each value gets the row that it had, with that row's Adagrad state. A new value starts as an unseen one."""
     network, settings = learner.network, stored.manifest["model"]
     if stored.manifest.get("quantised") or settings["name"] != network.settings["name"]:
         raise FieldcutError(f"warm_start= needs the model/ folder of a run with model={network.settings['name']}.")
+    if (trained := DataSettings(label=stored.manifest["reading"]["label"]).labels) != labels and (
+        trained[1:] or labels[1:]
+    ):
+        raise FieldcutError(f"{stored.folder} was trained on other tasks. Set data.label=[{','.join(trained)}].")
     old, new = schema_for(stored.schema, network.settings), network.schema
     leaders = {table.name: table for table in new.tables}
     leaders |= {twin.name: leaders[name] for name, twin in new.twins.items()}
@@ -83,7 +88,7 @@ def _copy_rows(
     new_rows, old_rows = map(torch.as_tensor, matches(block.first_row, block.first_row + len(block.weights)))
     targets, sources, place = new_rows - shard.first_row, old_rows - block.first_row, shard.weights.device
     values = block.weights.narrow(1, first - block.first_column, width)[sources]
-    shard.weights.narrow(1, first - shard.first_column, width)[targets.to(place)] = values.to(place)
+    shard.weights.narrow(1, first - shard.first_column, width)[targets.to(place)] = values.to(shard.weights)
     # The unseen row is well trained. A new value must be free to move away from it.
     is_new = (old_rows == table.unseen_id) & (new_rows != table.unseen_id)
     accumulator[targets.to(accumulator.device)] = state[sources].masked_fill(is_new, 0).to(accumulator.device)

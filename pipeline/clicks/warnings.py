@@ -4,10 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from fieldcut.pipeline.clicks.dataset import Dataset
+from fieldcut.pipeline.training.trial_store import Trial
 
 
 def data_warnings(dataset: Dataset) -> list[str]:
     return [f"{name}: {flag}" for name, profile in dataset.profile.items() for flag in profile.flags]
+
+
+def trial_warnings(subject: str, trial: Trial) -> list[str]:
+    of_tasks = trial.record["valid"].get("tasks", {"": trial.record["valid"]})
+    return [
+        warning
+        for (label, metrics), scores in zip(of_tasks.items(), trial.valid_scores.T, strict=True)
+        for warning in model_warnings(subject + f" of '{label}'" * bool(label), scores.std(), metrics)
+    ]
 
 
 def model_warnings(subject: str, deviation: float, metrics: Mapping[str, Any]) -> list[str]:

@@ -31,7 +31,10 @@ def plan_elsewhere(job: ClickJob, world: World) -> None:
     schema = dataset.schema if dataset else Schema.load(Location.of(str(job.tables)))
     if dataset and isinstance(job, SelectJob):
         schema = plan_budget(dataset, job.budget, job.model)[0]
-    amounts, resources = Amounts.of(dataset) if dataset else Amounts.unknown(schema), job.resources
+    amounts, resources = (
+        Amounts.of(dataset) if dataset else Amounts.unknown(schema, len(job.data.labels)),
+        job.resources,
+    )
     check_names(job.sharding, schema_for(schema, vars(job.model)).configs())
     gpu_bytes = int(parse_bytes("resources.gpu_memory", resources.gpu_memory, 0)) if job.wanted_gpus else None
     # Kubernetes grants the fewer bytes.

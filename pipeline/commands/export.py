@@ -14,9 +14,11 @@ from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.ownership import exported_files, publish_export
 from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.commands.common import input_files, open_rows
-from fieldcut.pipeline.data.fields.labels import read_labels
+from fieldcut.pipeline.data.fields.labels import MISSING, read_label
+from fieldcut.pipeline.data.fields.tasks import by_task
 from fieldcut.pipeline.data.sources.source import Source
 from fieldcut.pipeline.data.sources.values import Array
+from fieldcut.pipeline.report import words
 from fieldcut.pipeline.report.terminal import show_tables
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.serving.onnx_model import onnx_scorer, save_onnx
@@ -94,22 +96,32 @@ def _scores(score: Score, source: Source, stored: StoredModel) -> Array:
 
 
 def _compare(scores: dict[str, Array], source: Source) -> dict[str, dict[str, Any]]:
-    label = source.settings.label
-    chunks = _first_rows(source, [label]) if label in source.types else ()
-    labels = np.concatenate([np.empty(0), *(read_labels(rows, source.settings) for rows in chunks)])
-    weights = np.ones(len(labels))
-    aucs = {
-        name: auc(labels, found, weights).value for name, found in scores.items() if has_both_classes(labels, weights)
+    names, checks = source.settings.labels, {}
+    columns = {form: found.reshape(len(found), -1).T for form, found in scores.items()}
+    labels = [_labels(name, source) for name in names]
+    for form in scores:
+        of_tasks = [_check(*task) for task in zip(labels, columns["original"], columns[form], strict=True)]
+        checks[form] = by_task(names, of_tasks) | {"largest_gap": max(task["largest_gap"] for task in of_tasks)}
+    return checks
+
+
+def _labels(name: str, source: Source) -> Array:
+    chunks = _first_rows(source, [name]) if name in source.types else ()
+    return np.concatenate([np.empty(0), *(read_label(rows, name, source.settings) for rows in chunks)])
+
+
+def _check(labels: Array, original: Array, scores: Array) -> dict[str, Any]:
+    found = {
+        "rows": len(scores),
+        "auc": None,
+        "auc_change": None,
+        "largest_gap": float(np.abs(scores - original).max()),
     }
-    return {
-        name: {
-            "rows": len(found),
-            "auc": aucs.get(name),
-            "auc_change": aucs[name] - aucs["original"] if aucs else None,
-            "largest_gap": float(np.abs(found - scores["original"]).max()),
-        }
-        for name, found in scores.items()
-    }
+    weights = (labels != MISSING).astype(float)
+    if has_both_classes(labels, weights):
+        before, after = (auc(labels, each, weights).value for each in (original, scores))
+        found |= {"auc": after, "auc_change": after - before}
+    return found
 
 
 def _first_rows(source: Source, columns: list[str]) -> Iterator[pa.Table]:
@@ -130,10 +142,12 @@ def _show(checks: dict[str, dict[str, Any]]) -> None:
     if not checks:
         return
     rows = [
-        (name, *(found[key] for key in ("bytes", "auc", "auc_change", "largest_gap"))) for name, found in checks.items()
+        (words.of_task(name, label), found["bytes"], *(task[key] for key in ("auc", "auc_change", "largest_gap")))
+        for name, found in checks.items()
+        for label, task in words.tasks_of(found).items()
     ]
     columns = {"Model": "", "Bytes": ",d", "AUC": ".5f", "Change": "+.5f", "Largest gap in a score": ".1e"}
     note = "" if checks["original"]["auc"] else "The input lacks labels of both classes, so AUC was not measured."
     show_tables([vars(Table(f"Checked on {checks['original']['rows']:,} rows", columns, rows, note))])
-    if (checks.get("int8", {}).get("auc_change") or 0) < -_MAX_INT8_LOSS:
+    if any((task.get("auc_change") or 0) < -_MAX_INT8_LOSS for task in words.tasks_of(checks.get("int8", {})).values()):
         say(f"Warning: int8 loses more than {_MAX_INT8_LOSS} AUC on these rows.", "yellow")

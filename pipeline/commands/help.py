@@ -10,7 +10,7 @@ _GROUPS = ("model", "selection")
 _DATA = {
     "data.path": "a file, folder, glob or URL, which is split for you",
     "data.train": "or three given splits, with data.valid and data.test",
-    "data.label": "the label column",
+    "data.label": "the label column, or several as [click,conversion]",
     "data.time": "a column to split by, oldest rows first",
     "data.fields.NAME.kind": "categorical, numeric, multi, time, vector or ignore",
     "data.sample": "use only this many rows",

@@ -1,4 +1,4 @@
-"""`fieldcut predict`: one score per raw row, in input order."""
+"""`fieldcut predict`: one score per raw row and task, in input order."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -27,11 +27,13 @@ from fieldcut.pipeline.training.model_store import StoredModel
 
 
 def run(job: PredictJob, world: World) -> None:
-    if "score" in job.keep:
-        raise FieldcutError("keep= names 'score', which is the name of the output column. Leave it out.")
     stored = StoredModel.open(Location.of(job.model_dir), "train")
     files = beside(input_files(job.input, stored), job.output)
     source = open_rows(files, stored, job, world)
+    labels = source.settings.labels
+    scores = [f"score_{label}" for label in labels] if labels[1:] else ["score"]
+    for name in set(scores).intersection(job.keep):
+        raise FieldcutError(f"keep= names '{name}', which is the name of an output column. Leave it out.")
     source.require(job.keep, "keep=")
     scorer = Scorer(job.model_dir, allow_model=job.allow_model, world=scoring_world(stored.schema, world, job.sharded))
     partitions = [_folder(unit.part.file) for unit in source.units]
@@ -43,7 +45,7 @@ def run(job: PredictJob, world: World) -> None:
         name for name in dict.fromkeys(job.keep) if not any(f"/{quote(name)}=" in f"/{each}" for each in partitions)
     ]
     kept = [(name, _kept_type(source, name)) for name in keep]
-    schema = pa.schema([*kept, ("score", pa.float64())], {MODEL_KEY: scorer.id})
+    schema = pa.schema([*kept, *((name, pa.float64()) for name in scores)], {MODEL_KEY: scorer.id})
     shared = digest(scorer.id, schema, source.side_identities)
     parts = [OutputPart(_folder(u.part.file), u.files, (shared, u.row_groups)) for u in source.units]
     parts += [OutputPart(folder, [file], shared) for folder, file in emptied.items()]
@@ -73,7 +75,7 @@ def _score_parts(
     scorer: Scorer, source: Source, output: Output, schema: pa.Schema, numbers: list[int], advance: Any
 ) -> Iterator[None]:
     """Yields before each lookup."""
-    kept = [column for column in schema if column.name != "score"]
+    kept = list(schema)[: -len(scorer.labels)]
     columns = list(dict.fromkeys([*scorer.columns, *(column.name for column in kept)]))
     for number in numbers:
         counts: Counter[str] = Counter()
@@ -85,7 +87,7 @@ def _score_parts(
                     yield
                     scores.append(scorer.score_batch(batch))
                 passed = [_cast(rows, column) for column in kept]
-                writer.write_table(pa.table([*passed, np.concatenate(scores)], schema=schema))
+                writer.write_table(pa.table([*passed, *np.concatenate(scores).T], schema=schema))
         advance()
 
 

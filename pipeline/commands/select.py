@@ -9,14 +9,14 @@ from fieldcut.configs.jobs import SelectJob
 from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.base.storage import Location, digest, load_document, save_document
-from fieldcut.pipeline.clicks.budgeting import plan_budget, without_idle_fields
+from fieldcut.pipeline.clicks.budgeting import plan_budget
 from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.holdout import search_rows
-from fieldcut.pipeline.clicks.results import judged, tolerance_of
+from fieldcut.pipeline.clicks.results import judged, over_tasks, tolerance_of
 from fieldcut.pipeline.clicks.savings import footprint
 from fieldcut.pipeline.clicks.search import search_fields
 from fieldcut.pipeline.clicks.trials import Trials, Wanted
-from fieldcut.pipeline.clicks.warnings import data_warnings, model_warnings
+from fieldcut.pipeline.clicks.warnings import data_warnings, trial_warnings
 from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.commands.dry_run import plan_elsewhere, show_estimate
 from fieldcut.pipeline.data.fields.schema import Schema
@@ -31,7 +31,7 @@ from fieldcut.selection.judging.comparison import compare, tally
 from fieldcut.selection.judging.confirm import Attempt, confirm_cut
 from fieldcut.selection.judging.difference import Difference
 from fieldcut.selection.judging.metrics import entropy
-from fieldcut.selection.judging.scored import Scored
+from fieldcut.selection.judging.verdict import SIGNS
 from fieldcut.selection.tables import Cut
 
 _SEARCH = "search.json"
@@ -80,8 +80,6 @@ class Selection:
         attempts = [] if decided else self._confirm(search)
         cleared = max((attempt.steps for attempt in attempts if attempt.cleared), default=0)
         cut = search.choose(self.budget, costs) if decided else search.cut_at(cleared, costs)
-        if "memory" in self.budget.limits:
-            cut = without_idle_fields(cut, self._dataset, costs, self.budget)
         pruned_schema, profile = self.schema.cut(cut), self._dataset.profile
         self._world.from_leader(lambda: pruned_schema.save(self._folder / "pruned.yaml"))
 
@@ -121,9 +119,7 @@ class Selection:
             result[name] |= footprint(schema, self._dataset, trials)
             if trials:
                 result[name]["valid"] = [trial.record["valid"] for trial in trials]
-                result["warnings"] += model_warnings(
-                    f"The {name} model", trials[0].scores["valid"].std(), trials[0].record["valid"]
-                )
+                result["warnings"] += trial_warnings(f"The {name} model", trials[0])
         if pruned:
             self.trials.store.publish(pruned[0])
         return result
@@ -158,23 +154,27 @@ class Selection:
     def _confirm(self, search: Search) -> list[Attempt]:
         valid, seed, tolerance = self.trials.valid, self._job.seed, tolerance_of(self._job.budget)
         unused = ~valid.leading(search_rows(len(valid)))
-        if len(set(valid.labels[unused])) < 2:
+        full = self._train(None, seed).valid_scores
+        if any(len(set(rows.labels)) < 2 for rows in valid.scored(full, among=unused)):
             raise FieldcutError("There are too few validation rows to confirm a cut. Use more, or set budget.fields.")
-        full = self._train(None, seed).scores["valid"]
 
         def retrain(point: Point) -> Difference:
-            pruned = self._train(search.cut_at(point.steps, self._costs), seed, with_model=True).scores["valid"]
-            scored = Scored(valid.labels, valid.weights, [full], [pruned], valid.groups)
-            return compare(scored.take(unused), tolerance.metric)
+            pruned = self._train(search.cut_at(point.steps, self._costs), seed, with_model=True).valid_scores
+            changes = [compare(rows, tolerance.metric) for rows in valid.scored(full, pruned, unused)]
+            return min(changes, key=lambda change: SIGNS[tolerance.metric] * change.delta)
 
-        base_entropy = entropy(self._dataset.click_rate("valid"))
+        base_entropy = entropy(self._dataset.click_rates("valid")[0])
         return confirm_cut(
             search.curve(self._costs), retrain, tolerance, base_entropy, len(self.trials.test) / unused.sum()
         )
 
     def _judge(self, full: Sequence[Trial], pruned: Sequence[Trial], cut: Cut) -> dict[str, Any]:
-        parts = self.trials.test.scored(*([trial.test_scores for trial in side] for side in (full, pruned)))
-        result = judged(parts, tally(parts), tolerance_of(self._job.budget))
+        labels, (before, after) = (
+            self._dataset.labels,
+            ([trial.test_scores for trial in side] for side in (full, pruned)),
+        )
+        of_tasks = (self.trials.test.scored(before, after, task) for task in range(len(labels)))
+        result = over_tasks(labels, [judged(parts, tally(parts), tolerance_of(self._job.budget)) for parts in of_tasks])
         if cut == Cut(tuple(self._costs.fields)) and not self.budget.limits:
             result["verdict"] |= {"outcome": "inconclusive", "blockers": ["no cut cleared the tolerance"], "needs": {}}
         if self._dataset.test_reused and result["verdict"]["outcome"] != "worse":
@@ -202,11 +202,19 @@ class Selection:
         return len(earlier)
 
     def _shrunk(self, pruned: Schema) -> list[dict[str, Any]]:
-        shapes = {table.name: [table.num_embeddings, table.embedding_dim] for table in self.schema.tables}
+        tables = {table.name: table for table in self.schema.tables}
+        pairs = ((tables[table.name], table) for table in pruned.tables)
         return [
-            {"table": table.name, "fields": table.feature_names, "before": shapes[table.name], "after": shape}
-            for table in pruned.tables
-            if (shape := [table.num_embeddings, table.embedding_dim]) != shapes[table.name]
+            {
+                "table": new.name,
+                "fields": new.feature_names,
+                "before": [old.num_embeddings, old.embedding_dim],
+                "after": [new.num_embeddings, new.embedding_dim],
+                "data_types": [old.data_type, new.data_type],
+            }
+            for old, new in pairs
+            if (old.num_embeddings, old.embedding_dim, old.data_type)
+            != (new.num_embeddings, new.embedding_dim, new.data_type)
         ]
 
     def _curve(self, search: Search, cut: Cut) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.clicks.network import schema_for
 from fieldcut.pipeline.clicks.trials import Trials
-from fieldcut.pipeline.clicks.warnings import data_warnings, model_warnings
+from fieldcut.pipeline.clicks.warnings import data_warnings, trial_warnings
 from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.commands.dry_run import plan_elsewhere, show_estimate
 from fieldcut.pipeline.report.terminal import show_training
@@ -36,8 +36,7 @@ def run(job: TrainJob, world: World) -> None:
                 "fields": list(dataset.schema.fields),
                 "embedding_bytes": embedding_bytes(configs),
                 "data": dataset.summary(),
-                "warnings": data_warnings(dataset)
-                + model_warnings("The model", trial.scores["valid"].std(), trial.record["valid"]),
+                "warnings": data_warnings(dataset) + trial_warnings("The model", trial),
                 **folder.provenance(),
             }
             folder.save(RESULT, result)

@@ -1,6 +1,7 @@
 """The short version of each result."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,11 +21,7 @@ OUTCOME_COLOURS = {"safe": "green", "worse": "red", "inconclusive": "yellow"}
 def show_data(dataset: Dataset, generated: bool) -> None:
     if generated:
         say("No data was given, so this runs on generated demo clicks.")
-    splits = [
-        f"{name} {split.rows:,} rows ({split.positives / split.rows:.1%} positive)"
-        for name, split in dataset.splits.items()
-    ]
-    say(f"Split {dataset.split}. {', '.join(splits).capitalize()}.")
+    say(words.data_sentence(dataset.summary()))
     sizes = {name: table.bytes for name, table in dataset.schema.table_of.items()}
     shown = set(sorted(dataset.profile, key=lambda name: (not dataset.profile[name].flags, -sizes[name]))[:_MAX_LISTED])
     rows = [
@@ -48,9 +45,9 @@ def show_data(dataset: Dataset, generated: bool) -> None:
 
 
 def show_training(result: Mapping[str, Any], folder: Location) -> None:
-    valid, test = result["valid"], result["test"]
     rows = [
-        (name, words.figure(valid[key]), words.figure(test[key]))
+        (words.of_task(name, label), words.figure(words.tasks_of(result["valid"])[label][key]), words.figure(test[key]))
+        for label, test in words.tasks_of(result["test"]).items()
         for key, name in words.QUALITIES.items()
         if key in test
     ]
@@ -73,8 +70,12 @@ def show_selection(result: Mapping[str, Any], folder: Location) -> None:
             )
     for reason, names in by_reason.items():
         say(f"Dropped, {reason}: {listed(names, _MAX_LISTED)}")
-    if shrunk := [f"{'/'.join(table['fields'])} ({words.shape(table['after'])})" for table in result["shrunk"]]:
+    resized = [table for table in result["shrunk"] if table["after"] != table["before"]]
+    if shrunk := [f"{'/'.join(table['fields'])} ({words.shape(table['after'])})" for table in resized]:
         say(f"Shrunk, to rows x width: {listed(shrunk, _MAX_LISTED)}")
+    changes = (table.get("data_types", ()) for table in result["shrunk"])  # Format version 1 has none.
+    if rounded := Counter(change[1] for change in changes if len(set(change)) > 1):
+        say("Rounded " + ", ".join(f"{n} table{'s' * (n > 1)} to {kind}" for kind, n in rounded.items()))
     show_verdict(result, folder)
 
 

@@ -1,5 +1,6 @@
 """Figures and findings in words, shared by the terminal and the page."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -38,6 +39,25 @@ def metric_name(key: str) -> str:
     return _METRIC_NAMES[key]
 
 
+def tasks_of(figures: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Each task's part of some figures, by its label. A lone task needs no name."""
+    return figures.get("tasks") or {"": figures}
+
+
+def of_task(name: str, label: str) -> str:
+    return f"{name}, {label}" if label else name
+
+
+def data_sentence(data: Mapping[str, Any]) -> str:
+    def rates(split: str) -> str:
+        return ", ".join(
+            f"{task['positive_rate'][split]:.1%} {label or 'positive'}" for label, task in tasks_of(data).items()
+        )
+
+    splits = ", ".join(f"{name} {rows:,} rows ({rates(name)})" for name, rows in data["rows"].items())
+    return f"Split {data['split']}. {splits[0].upper()}{splits[1:]}."
+
+
 def cut_sentence(result: Mapping[str, Any]) -> str:
     full, pruned = result["full"], result["pruned"]
     if not result["dropped"] and not result["shrunk"]:
@@ -53,6 +73,9 @@ def verdict_sentence(verdict: Mapping[str, Any] | None) -> str:
     if verdict is None:
         return "No verdict: the cut was not retrained (verdict.seeds=0)."
     sentences = [f"{verdict['outcome'].capitalize()}:"]
+    if "tasks" in verdict:
+        outcomes = ", ".join(f"'{label}' is {each['outcome']}" for label, each in verdict["tasks"].items())
+        sentences.append(f"{outcomes}. For '{verdict['task']}',")
     if verdict["changes"]:
         seeds = f"{verdict['seeds']} seed{'s' * (verdict['seeds'] > 1)}"
         sentences.append(
@@ -98,10 +121,11 @@ def _ratio(ratio: float) -> str:
 def comparison_rows(result: Mapping[str, Any]) -> list[tuple[str, str, str, str]]:
     """Name, full, pruned and change, for every quality and cost that the result has."""
     full, pruned, rows = result["full"], result["pruned"], []
-    for key, name in QUALITIES.items():
-        if key in full:
-            before, after = full["mean"][key], pruned["mean"][key]
-            rows.append((name, figure(before), figure(after), "" if before is None else f"{after - before:+.4f}"))
+    for (label, of_full), (key, name) in itertools.product(tasks_of(full).items(), QUALITIES.items()):
+        if key in of_full:
+            before, after = of_full["mean"][key], tasks_of(pruned)[label]["mean"][key]
+            difference = "" if before is None else f"{after - before:+.4f}"
+            rows.append((of_task(name, label), figure(before), figure(after), difference))
     for key, (name, show) in _MEASURES.items():
         if full.get(key):
             rows.append((name, show(full[key]), show(pruned[key]), _ratio(pruned[key] / full[key])))

@@ -10,6 +10,7 @@ from torchrec.modules.embedding_configs import EmbeddingBagConfig
 
 from fieldcut.pipeline.runtime.limits import usable_memory
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.selection.sizes import row_size
 from fieldcut.selection.tables import embedding_bytes
 
 MIB, GIB = 2**20, 2**30
@@ -185,7 +186,7 @@ def _memory_by_rank(
 ) -> list[Memory]:
     ranks, averaged = [beside_tables(cluster, needs) for _ in range(cluster.size)], needs.averaged_rows(configs)
     for config, place in zip(configs, placements, strict=True):
-        whole, row_bytes = embedding_bytes([config]), 4 * config.embedding_dim
+        whole, row_bytes = embedding_bytes([config]), row_size(config.embedding_dim, config.data_type.name)
         for rank, size in place.bytes_by_rank.items():
             host, rows = ranks[rank].host, size // row_bytes
             device = ranks[rank].gpu if cluster.gpu_bytes else host

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +20,7 @@ from fieldcut.configs.checks import suggest
 from fieldcut.configs.cluster_settings import SHARDING_TYPES, ShardingSettings
 from fieldcut.pipeline.base.storage import file_name
 from fieldcut.pipeline.runtime.memory import GIB, Cluster, Needs, Placement, Plan, beside_tables
-from fieldcut.selection.sizes import padded_width
+from fieldcut.selection.sizes import padded_width, row_size
 from fieldcut.selection.tables import embedding_bytes, field_names
 
 # The shares of the free memory that the planner is offered in turn, since it knows nothing of the tables' state.
@@ -36,11 +36,17 @@ class Sharder(EmbeddingBagCollectionSharder):
         return list(SHARDING_TYPES)
 
 
-def buildable(configs: Sequence[EmbeddingBagConfig]) -> list[EmbeddingBagConfig]:
-    """Mean pooling arrives as per-id weights, which lets fields that share a table pool differently."""
+def buildable(configs: Sequence[EmbeddingBagConfig], half: Collection[str] = ()) -> list[EmbeddingBagConfig]:
+    """All but the `half` tables are FP32.
+
+    Mean pooling arrives as per-id weights, which lets fields that share a table pool differently.
+    """
     return [
         dataclasses.replace(
-            config, embedding_dim=padded_width(config.embedding_dim), pooling=PoolingType.SUM, data_type=DataType.FP32
+            config,
+            embedding_dim=padded_width(config.embedding_dim),
+            pooling=PoolingType.SUM,
+            data_type=DataType.FP16 if config.name in half else DataType.FP32,
         )
         for config in configs
     ]
@@ -139,7 +145,9 @@ def placements(plan: Any, configs: Sequence[EmbeddingBagConfig]) -> list[Placeme
         place = plan.plan[""][module_name(config.name)]
         by_rank = dict.fromkeys(place.ranks, 0 if place.sharding_spec else embedding_bytes([config]))
         for shard in place.sharding_spec.shards if place.sharding_spec else ():
-            by_rank[shard.placement.rank()] += 4 * shard.shard_sizes[0] * shard.shard_sizes[1]
+            by_rank[shard.placement.rank()] += shard.shard_sizes[0] * row_size(
+                shard.shard_sizes[1], config.data_type.name
+            )
         offloaded, cached = (place.compute_kernel in kernels for kernels in (_OFFLOADING, _OFFLOADING[1:]))
         found.append(Placement(config.name, config.feature_names, place.sharding_type, offloaded, by_rank, cached))
     return found

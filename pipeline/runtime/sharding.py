@@ -1,7 +1,7 @@
 """Embedding tables behind one interface: sharded over the ranks by TorchRec, or whole on a lone one."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,13 +36,18 @@ class Tables:
     """Rows are updated inside `backward`, except those of `replicas`, which need an optimiser of their own.
 
     `configs` are the tables as they were built. `sharded` is TorchRec's module; a lone rank has none, unless the user
-    placed a table. Without `training` they only score.
+    placed a table. Without `training` they only score, and those named in `half` may be held in FP16.
     """
 
     def __init__(
-        self, configs: Sequence[EmbeddingBagConfig], weighted: bool, world: World, training: TableTraining | None
+        self,
+        configs: Sequence[EmbeddingBagConfig],
+        weighted: bool,
+        world: World,
+        training: TableTraining | None,
+        half: Collection[str] = (),
     ) -> None:
-        self.configs, self.weighted, settings = buildable(configs), weighted, training or TableTraining()
+        self.configs, self.weighted, settings = buildable(configs, half), weighted, training or TableTraining()
         self._keys = [key for keys in get_embedding_names_by_table(self.configs) for key in keys]
         self._module_keys = [key for keys in get_embedding_names_by_table(renamed(self.configs)) for key in keys]
         self._widths, self._names = (

@@ -11,11 +11,39 @@ import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
-from torchrec.modules.embedding_configs import EmbeddingBagConfig
+from torchrec.modules.embedding_configs import EmbeddingBagConfig, data_type_to_sparse_type
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 
 class WholeTables:
+    """A module for each data type."""
+
+    def __init__(
+        self, configs: Sequence[EmbeddingBagConfig], device: torch.device, learning_rate: float, eps: float
+    ) -> None:
+        self._names = [config.name for config in configs]
+        kinds = dict.fromkeys(config.data_type for config in configs)
+        groups = [[config for config in configs if config.data_type == kind] for kind in kinds]
+        self._groups = [_Group(group, device, learning_rate, eps) for group in groups]
+        self._widths = {c.name: c.embedding_dim * len(c.feature_names) for group in groups for c in group}
+
+    def __call__(self, features: KeyedJaggedTensor) -> torch.Tensor:
+        """[rows, sum of widths], in the order of the configs."""
+        first, *others = (group(features) for group in self._groups)
+        if not others:
+            return first
+        parts = dict(zip(self._widths, torch.cat([first, *others], 1).split([*self._widths.values()], 1), strict=True))
+        return torch.cat([parts[name] for name in self._names], 1)
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        found = {name: weights for group in self._groups for name, weights in group.weights().items()}
+        return {name: found[name] for name in self._names}
+
+    def summed_squares(self) -> dict[str, torch.Tensor]:
+        return {name: state for group in self._groups for name, state in group.summed_squares().items()}
+
+
+class _Group:
     """Every id must lie within its table. Encoding sees to that, so the kernel does not check it again."""
 
     def __init__(
@@ -29,6 +57,7 @@ class WholeTables:
         self._module = SplitTableBatchedEmbeddingBagsCodegen(
             [(config.num_embeddings, config.embedding_dim, *place) for config in configs],
             [number for number, config in enumerate(configs) for _ in config.feature_names],
+            weights_precision=data_type_to_sparse_type(configs[0].data_type),
             optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
             learning_rate=learning_rate,
             eps=eps,
@@ -37,7 +66,6 @@ class WholeTables:
         )
 
     def __call__(self, features: KeyedJaggedTensor) -> torch.Tensor:
-        """[rows, sum of widths], in the order of the configs."""
         ids, weights, lengths = features.values(), features.weights_or_none(), features.lengths()
         if (spans := _spans(tuple(features.keys()), self._fields)) != [(0, len(features.keys()))]:
             edges, rows = [0, *itertools.accumulate(features.length_per_key())], features.stride()

@@ -24,11 +24,14 @@ _INLINE_BYTES = 2**30
 
 
 class _Graph(nn.Module):
-    """Each field comes as ids and weights, both [rows, any length], padded with weight 0."""
+    """Each field comes as ids and weights, both [rows, any length], padded with weight 0.
+
+    The scores are [rows], or with several tasks [rows, tasks].
+    """
 
     def __init__(self, network: ClickNetwork) -> None:
         super().__init__()
-        self.model, self._base_logit = network.model, network.base_logit
+        self.model, self._base_logits = network.model, network.base_logits
         self._configs, self._fields = network.tables.configs, list(network.schema.fields)
         self.tables = nn.ModuleList(nn.Embedding.from_pretrained(shard.weights) for shard in network.tables.shards)
 
@@ -41,7 +44,8 @@ class _Graph(nn.Module):
         ]
         keys = [key for keys in get_embedding_names_by_table(self._configs) for key in keys]
         values = KeyedTensor(keys, [part.shape[1] for part in pooled], torch.cat(pooled, 1))
-        return (self.model(values) + self._base_logit).sigmoid()
+        scores = (self.model(values).reshape(-1, len(self._base_logits)) + self._base_logits).sigmoid()
+        return scores if len(self._base_logits) > 1 else scores[:, 0]
 
 
 def onnx_inputs(bags: Mapping[str, Bags], start: int, stop: int) -> dict[str, Array]:

@@ -11,7 +11,7 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from fieldcut.pipeline.base.storage import Location, digest, file_name, save_document
-from fieldcut.pipeline.clicks.network import ClickNetwork, click_settings
+from fieldcut.pipeline.clicks.network import ClickNetwork, base_logits, click_settings
 from fieldcut.pipeline.runtime.planning import buildable, module_name, renamed
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.model_store import MANIFEST, StoredModel, write_tensors
@@ -64,7 +64,7 @@ def load_quantised(stored: StoredModel, world: World, allow: str | None) -> Clic
     network = ClickNetwork(
         stored.schema,
         click_settings(stored, allow),
-        stored.manifest["base_logit"],
+        base_logits(stored),
         World.alone(world.device),
         tables=lambda configs: QuantisedTables(stored, configs, world.device),
     )

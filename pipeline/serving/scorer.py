@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from fieldcut import FieldcutError, Problems
 from fieldcut.configs.checks import closest, suggest
+from fieldcut.configs.data_settings import DataSettings
 from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.clicks.network import load_click_model
 from fieldcut.pipeline.data.fields.encode import Bags, encode_field
@@ -45,6 +46,7 @@ class Scorer:
         load = load_quantised if self.stored.manifest.get("quantised") else load_click_model
         self.network = load(self.stored, world, allow_model)
         self.schema, self.id = self.network.schema, self.stored.manifest["id"]
+        self.labels = DataSettings(label=self.stored.manifest["reading"]["label"]).labels
 
     @property
     def columns(self) -> list[str]:
@@ -52,9 +54,11 @@ class Scorer:
         return self.schema.columns
 
     def score(self, rows: pa.Table | Sequence[Mapping[str, Any]]) -> Array:
-        """One probability per row of an Arrow table, or per dict."""
+        """One probability per row of an Arrow table, or per dict. With several `labels`, [rows, labels]."""
         table = self._table(rows)
-        return np.concatenate([np.empty(0), *map(self.score_batch, self.batches(self.encode(table), len(table)))])
+        batches = self.batches(self.encode(table), len(table))
+        scores = np.concatenate([np.empty((0, len(self.labels))), *map(self.score_batch, batches)])
+        return scores if self.labels[1:] else scores[:, 0]
 
     def encode(self, rows: pa.Table) -> dict[str, Bags]:
         return encode_rows(rows, self.schema)

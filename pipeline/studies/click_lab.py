@@ -40,8 +40,9 @@ class ClickLab:
     """`count` is the number of fields to keep where a study needs one, and `counts` where it needs several."""
 
     def __init__(self, job: StudyJob, dataset: Dataset, folder: RunFolder, world: World) -> None:
-        totals = dataset.splits["test"]
-        if totals.positive_weight in (0, totals.weight):
+        if len(dataset.labels) > 1:
+            raise FieldcutError("A study compares the AUC of one task. Give data.label one column.")
+        if not all(dataset.splits["test"].tasks[0].class_weights()):
             raise FieldcutError("The test rows hold only one class, so their AUC is undefined. Use more rows.")
         self.job, self._dataset, self._folder = job, dataset, folder
         self.schema, self.costs, _ = plan_budget(dataset, job.budget, job.model)

@@ -14,6 +14,7 @@ from fieldcut.pipeline.base.ownership import discard
 from fieldcut.pipeline.base.storage import Location, UnknownFormat, load_document, save_document
 from fieldcut.pipeline.runtime import stopping
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.training import moved_classes
 from fieldcut.pipeline.training.averaging import WeightAverage
 from fieldcut.pipeline.training.learner import Learner
 from fieldcut.pipeline.training.tiles import Tile, tiles_of
@@ -65,7 +66,9 @@ class Checkpoints:
         if best and "best/.metadata" in marker["sizes"]:
             load_state(best, {}, place / "best", world)
         load_state(_live(learner), state, place / "live", world)
-        rest = torch.load(io.BytesIO(state["rest"]), self._world.device, weights_only=False)
+        rest = torch.load(
+            io.BytesIO(state["rest"]), self._world.device, pickle_module=moved_classes, weights_only=False
+        )
         learner.load_state_dict(rest["learner"])
         average.seen = rest["averaged"]
         say(f"Resumed at step {learner.step:,}")

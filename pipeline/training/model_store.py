@@ -15,6 +15,7 @@ from fieldcut.pipeline.base.ownership import discard
 from fieldcut.pipeline.base.storage import Location, digest, file_name, load_document, save_document
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.training.network import Network
+from fieldcut.pipeline.training.rounding import half_tables
 from fieldcut.pipeline.training.tiles import piece_rows
 from fieldcut.selection.shards import Shard
 
@@ -36,12 +37,13 @@ def save_model(
 
     The manifest comes last, so a folder that has one is whole.
     """
-    world, written = network.world, list[dict[str, Any]]()
+    world, written, half = network.world, list[dict[str, Any]](), half_tables(network.schema)
     world.from_leader(lambda: discard(folder, MODEL_FILES))
     for shard, accumulator in zip_longest(network.tables.shards, accumulators):
         rows = piece_rows(4 * shard.weights.shape[1])
         for start in range(0, len(shard.weights) * (world.leads or not shard.replicated), rows):
             block, corner = shard.weights[start : start + rows], (shard.first_row + start, shard.first_column)
+            block = block.half() if shard.table in half else block
             entry = {"table": shard.table, "first_row": corner[0], "first_column": corner[1], "rows": len(block)}
             file = f"tables/{file_name(shard.table)}@{corner[0]}-{corner[1]}.safetensors"
             written.append(entry | {"file": file, "sha256": write_tensors({"weight": block}, folder / file)})
@@ -54,6 +56,7 @@ def save_model(
         network.schema.save(folder / "schema.yaml")
         dense = write_tensors(network.model.state_dict(), folder / "dense.safetensors")
         manifest = {"model": network.settings, **about, "dense_sha256": dense, "shards": shards}
+        manifest |= {"half": half} if half else {}
         save_document(folder / MANIFEST, {"id": digest(manifest, network.schema.fingerprint)} | manifest)
 
     world.from_leader(finish)

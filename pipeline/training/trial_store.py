@@ -35,7 +35,7 @@ class Trial:
     record: dict[str, Any]
 
     @cached_property
-    def scores(self) -> dict[str, Array]:
+    def _scores(self) -> dict[str, Array]:
         """Of a click model's `valid` rows. Its files of test scores begin and end at the `test_edges`.
 
         Format version 1 has all the `test` scores here instead.
@@ -43,13 +43,17 @@ class Trial:
         return safetensors.numpy.load((self.folder / _SCORES).read_bytes())
 
     @property
+    def valid_scores(self) -> Array:
+        return _by_task(self._scores["valid"])
+
+    @property
     def test_rows(self) -> int:
-        return len(self.scores["test"]) if "test" in self.scores else int(self.scores["test_edges"][-1])
+        return len(self._scores["test"]) if "test" in self._scores else int(self._scores["test_edges"][-1])
 
     def test_scores(self, first: int, stop: int) -> Array:
-        if "test" in self.scores:
-            return self.scores["test"][first:stop]
-        edges = self.scores["test_edges"]
+        if "test" in self._scores:
+            return _by_task(self._scores["test"][first:stop])
+        edges = self._scores["test_edges"]
         starts = edges[:-1][(edges[1:] > first) & (edges[:-1] < stop)]
         files = (self.folder / f"{_TEST_SCORES}/{start}.safetensors" for start in starts)
         scores = np.concatenate([safetensors.numpy.load(file.read_bytes())["test"] for file in files])
@@ -129,3 +133,8 @@ class TrialStore:
                 self._folders[0], rf"checkpoints/(search-)?{_KEY}/{CHECKPOINT_FILES}|trials/{_KEY}/model/{MODEL_FILES}"
             )
             (self._folders[0] / "checkpoints").delete_if_empty()
+
+
+def _by_task(scores: Array) -> Array:
+    """[rows, tasks]. Format version 1 has one task, and no axis for it."""
+    return scores.reshape(len(scores), -1)

@@ -1,93 +1,111 @@
-"""Find pairs of fields that help together in a way that the model has not learned yet.
+"""A correction: find pairs of fields that help only together, which a short training often misses.
 
-Among hundreds of fields, a short training often misses such a pair, and both would then go as noise. A score test
-finds it directly: do the model's errors correlate with products of the two fields' embeddings?
+Such a pair's ids go together in another way among clicks than among other rows. Each id is given a few random
+numbers, and the two classes' covariances of those are compared. Rare clicks are all used, and other rows sampled.
 """
 
-import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from fieldcut.selection.costs import Move
-from fieldcut.selection.curve import Step
-from fieldcut.selection.gates import FieldGates
-from fieldcut.selection.ranks import rank_count, sum_over_ranks
-from fieldcut.selection.selector import Probe
+from fieldcut.selection.ranks import sum_over_ranks
+from fieldcut.selection.rows import Items, Rows
 
-_ROWS, _DIRECTIONS, _MAX_COLUMNS = 8192, 4, 4096
-_MAX_DEPENDENCE = 0.1
-
-
-@torch.no_grad()
-def unlearned_pairs(probes: Sequence[Probe], gates: FieldGates) -> dict[tuple[str, str], float]:
-    """The log loss that each such pair would save."""
-    owners = gates.owners(probes[0].pooled())
-    directions = max(1, min(_DIRECTIONS, _MAX_COLUMNS // len(owners)))
-    parts, errors, weights, rows = [], [], [], 0
-    for probe in probes:
-        pooled = probe.pooled()
-        errors.append(probe.weights * (probe.labels - probe.head(pooled).sigmoid()))
-        weights.append(probe.weights)
-        columns = pooled.values().split(pooled.length_per_key(), dim=1)
-        parts.append(torch.stack([_leading(of_key, directions) for of_key in columns], dim=1))
-        if (rows := rows + probe.features.stride() * rank_count()) >= _ROWS:
-            break
-    x, error, weight = _whitened(torch.cat(parts)).flatten(1), torch.cat(errors).unsqueeze(1), torch.cat(weights)
-    sums = [x.T @ (x * error), x.square().T @ (x * error).square(), x.T @ x]
-    totals = torch.stack([weight.sum(), weight.square().sum(), weight.new_tensor(len(weight))])
-    sum_over_ranks([*sums, totals])
-
-    def per_pair(entries: torch.Tensor) -> torch.Tensor:
-        return entries.view(len(owners), directions, len(owners), directions).sum(dim=(1, 3))
-
-    # The threshold lies beyond what chance gives among this many pairs.
-    excess = per_pair(sums[0].square() / sums[1].clamp(min=1e-12)) - (40 + 8 * math.log(len(owners)))
-    # For fields that overlap, such as copies, a product is just a function of one of them.
-    independent = per_pair((sums[2] / totals[2]).square()) < _MAX_DEPENDENCE
-    gains = (excess * independent).triu(1) / (2 * totals[0].square() / totals[1])
-    return {
-        (owners[a], owners[b]): gains[a, b].item() for a, b in (gains > 0).nonzero().tolist() if owners[a] != owners[b]
-    }
+_DIRECTIONS, _MAX_COLUMNS, _CODES = 4, 4096, 2**16 + 1
+# The rows of each class: fewer where the work, which is their number times the square of the columns, is too much.
+_MOST_ROWS, _FEWEST_ROWS, _WORK = 2**15, 2**12, 2**35
+# A pair's classes must differ by this many times the fields' own dependence.
+_BEYOND_DEPENDENCE = 4
 
 
-class Partners:
-    """Notices the fields whose effect vanished along with another field, so that the report can say why they went."""
-
-    def __init__(self) -> None:
-        self._effects: Mapping[Move, float] = {}
-        self._partner_of: dict[Move, str] = {}
-        self._gone: Step | None = None
-
-    def observe(self, effects: Mapping[Move, float], pairs: Iterable[tuple[str, str]]) -> None:
-        """`effects` are this round's, and `pairs` are those that the model had not learned."""
-        if (gone := self._gone) and gone.move.fields and gone.worth > 2 * gone.error:
-            name = gone.move.fields[0]
-            before = {Move((other,)): gone.worth for pair in pairs if name in pair for other in pair} | dict(
-                self._effects
-            )
-            for move, effect in before.items():
-                if move != gone.move and effect > gone.worth / 5 and effects.get(move, 0) < effect / 4:
-                    self._partner_of[move] = name
-        self._effects, self._gone = effects, None
-
-    def label(self, taken: Sequence[Step]) -> list[Step]:
-        self._gone = max(taken, key=lambda step: step.worth)
-        return [dataclasses.replace(step, partner=self._partner_of.pop(step.move, None)) for step in taken]
+def _directions(fields: int, tasks: int) -> int:
+    return max(1, min(_DIRECTIONS, _MAX_COLUMNS // (fields * tasks)))
 
 
-def _leading(columns: torch.Tensor, count: int) -> torch.Tensor:
-    return torch.nn.functional.pad(columns[:, :count].float(), (0, max(count - columns.shape[1], 0)))
+def pair_bytes(fields: int, tasks: int) -> int:
+    """At the peak: two matrices for each task, and those that compare one task's."""
+    return 4 * (2 * tasks + 7) * (fields * _directions(fields, tasks)) ** 2
 
 
-def _whitened(x: torch.Tensor) -> torch.Tensor:
-    """[rows, keys, directions], with each key's directions uncorrelated and of variance 1, or else 0."""
-    total, rows = x.sum(dim=0), x.new_tensor(len(x))
-    sum_over_ranks([total, rows])
-    x = x - total / rows
-    covariance = torch.einsum("nki,nkj->kij", x, x)
-    sum_over_ranks([covariance])
-    variances, axes = torch.linalg.eigh(covariance / rows)
-    usable = variances > (1e-4 * variances[:, -1:]).clamp(min=1e-8)
-    return torch.einsum("nki,kij->nkj", x, axes * torch.where(usable, variances.rsqrt(), 0).unsqueeze(1))
+class PairCounts:
+    """Every rank must add as many batches."""
+
+    def __init__(self, fields: int, tasks: int, device: torch.device) -> None:
+        self._directions = _directions(fields, tasks)
+        columns, self._keys = fields * self._directions + 1, list[str]()
+        self._codes = torch.randn(_CODES, self._directions, generator=torch.Generator().manual_seed(0)).to(device)
+        self._rows_wanted = min(_MOST_ROWS, max(_FEWEST_ROWS, _WORK // columns**2))
+        # By task and class: the rows taken so far, the products of their columns and a 1, and their squared weights.
+        self._taken, self._squares = torch.zeros(2, tasks, 2, device=device)
+        self._products = torch.zeros(tasks, 2, columns, columns, device=device)
+        self._class_weights = torch.zeros_like(self._taken)
+
+    @torch.no_grad()
+    def add(self, batch: Rows, items: Items) -> None:
+        self._keys = batch.features.keys()
+        weights = batch.weights.unsqueeze(2) * torch.stack([1 - batch.labels, batch.labels], dim=2)
+        self._class_weights += weights.sum(0)
+        weights = weights * (self._taken < self._rows_wanted)
+        taken, chosen = (weights > 0).sum(0).float(), weights.flatten(1).any(1).nonzero()[:, 0]
+        sum_over_ranks([taken])
+        self._taken += taken
+        self._squares += weights.square().sum(0)
+        columns = self._columns(batch, items, chosen)
+        for products, own in zip(self._products.flatten(0, 1), weights[chosen].flatten(1).T, strict=True):
+            scaled = (columns * own.sqrt().unsqueeze(1))[own > 0]
+            products.addmm_(scaled.T, scaled)
+
+    def gains(self) -> dict[tuple[str, str], float]:
+        """The log loss that each such pair would save, in the first task's terms."""
+        sum_over_ranks([self._products, self._squares, self._class_weights])
+        rates = self._class_weights[:, 1] / self._class_weights.sum(1)
+        tasks = zip(self._products, self._squares, rates, strict=True)
+        gains = (torch.stack([self._variances(*task) for task in tasks]).sum(0) * rates[0] * (1 - rates[0]) / 2).triu(1)
+        return {(self._keys[a], self._keys[b]): gains[a, b].item() for a, b in (gains > 0).nonzero().tolist()}
+
+    def _columns(self, batch: Rows, items: Items, chosen: torch.Tensor) -> torch.Tensor:
+        places = items.rows.new_full((batch.features.stride(),), -1)
+        places[chosen] = torch.arange(len(chosen), device=chosen.device)
+        own = ((rows := places.index_select(0, items.rows)) >= 0).nonzero()[:, 0]
+        codes = self._codes[items.ids[own] % _CODES] * (1 if items.shares is None else items.shares[own, None])
+        summed = codes.new_zeros(len(chosen) * len(self._keys), self._directions)
+        summed.index_put_((rows[own] * len(self._keys) + items.places[own],), codes, accumulate=True)
+        return torch.cat(
+            [summed.view(len(chosen), len(self._keys) * self._directions), summed.new_ones(len(chosen), 1)], 1
+        )
+
+    def _variances(self, products: torch.Tensor, squares: torch.Tensor, rate: torch.Tensor) -> torch.Tensor:
+        """[fields, fields]: how much of the logit's variance each pair adds, beyond what chance gives."""
+        fields, weight = len(self._keys), products[:, -1, -1]
+        if not weight.all():
+            return products.new_zeros(fields, fields)
+        moments = products / weight[:, None, None]
+        (others, whitening), (clicks, _) = (_correlations(each, fields) for each in moments)
+        alone = (whitening @ moments[:, -1, :-1].diff(dim=0).view(fields, -1, 1)).square().sum((1, 2))
+        # The threshold lies beyond what chance gives among this many pairs.
+        chance = (40 + 8 * math.log(fields)) * (squares / weight**2).sum()
+        difference = (clicks - others).square().sum((1, 3))
+        # Where two fields depend on each other, their separate effects alone make the classes differ.
+        dependence = others.lerp(clicks, rate).square().sum((1, 3))
+        # Two fields that each tell more alone are not in danger of being overlooked.
+        least = torch.maximum(_BEYOND_DEPENDENCE * dependence, torch.minimum(alone, alone[:, None]))
+        return (difference - chance).clamp(min=0) * (difference > least)
+
+
+def _correlations(moments: torch.Tensor, fields: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """[fields, directions, fields, directions], and the matrices that first whiten each field's own directions."""
+    means = moments[-1, :-1]
+    covariance = (moments[:-1, :-1] - torch.outer(means, means)).view(fields, -1, fields, len(means) // fields)
+    variances, axes = torch.linalg.eigh(covariance.diagonal(0, 0, 2).permute(2, 0, 1))
+    usable = variances > (1e-3 * variances[:, -1:]).clamp(min=1e-4)
+    whitening = axes * torch.where(usable, variances.rsqrt(), 0).unsqueeze(1) @ axes.mT
+    whitened = torch.einsum("aij,ajbl->aibl", whitening, covariance)
+    return torch.einsum("aibl,blk->aibk", whitened, whitening), whitening
+
+
+def pair_gains(batches: Sequence[Rows]) -> dict[tuple[str, str], float]:
+    counts = PairCounts(len(batches[0].features.keys()), batches[0].labels.shape[1], batches[0].labels.device)
+    for batch in batches:
+        counts.add(batch, batch.items())
+    return counts.gains()

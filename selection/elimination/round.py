@@ -4,38 +4,32 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fieldcut import FieldcutError
 from fieldcut.selection.budget import weigh
 from fieldcut.selection.costs import Ledger, Move
 from fieldcut.selection.curve import Step, value_per_cost
-from fieldcut.selection.elimination.contributions import Pooled, Price, Surrogate, Trial
-from fieldcut.selection.ranks import rank_count
+from fieldcut.selection.elimination.contributions import Moments, Pooled
+from fieldcut.selection.elimination.counted import Counted, EffectMoments
+from fieldcut.selection.elimination.holding import holding_share, wary_prior
+from fieldcut.selection.elimination.narrowing import SHARE_OF_CUT, least_loss
+from fieldcut.selection.elimination.surgeon import Price, Surgeon
+from fieldcut.selection.elimination.trying import Trying, not_finite
 from fieldcut.selection.selector import Selector
 
-_TRIAL_ROWS = 2048
-_TRIAL_ROWS_PER_COLUMN = 4
-# How far the share of a field's effect that holds on new rows may lie from 1, as a prior standard deviation.
-_DOUBT = 0.7
 _MIN_CORRELATION, _COPY_LIKENESS = 0.3, 0.85
 # How much stronger, per unit that it falls short of being a copy, a field must be to displace one that it determines.
 _STRONGER = 4
-# A table trained narrow loses only a small part of what cutting a trained one does.
-_NARROWING_LOSS = 0.05
-_NOT_FINITE = (
-    "The model's output or its gradient is not finite when a field is left out, so the search cannot go on. "
-    "Make the model accept an embedding of zeros, or lower train.learning_rate."
-)
 
 
 @dataclass(frozen=True)
 class _Bid:
-    """`lasting` is the share of the change that is expected to outlast retraining."""
+    """`lasting` is the share of the change that should outlast retraining. `least` is the price by another opinion."""
 
     move: Move
     columns: tuple[int, ...]
     price: Price
     change: float
     lasting: float
+    least: float
     value: float
 
 
@@ -43,12 +37,13 @@ class _Bid:
 class Knowledge:
     """What outlives a round. `surprises` holds each tried move's change over its unaided change.
 
-    `pairs` and `overlaps` come from the modules of those names.
+    `pairs` and `overlaps` come from the modules of those names, and `shares` from `counted`.
     """
 
     pairs: Mapping[tuple[str, str], float] = field(default_factory=dict)
     overlaps: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     surprises: dict[Move, float] = field(default_factory=dict)
+    shares: Sequence[float] = ()
 
 
 class Round:
@@ -59,6 +54,7 @@ class Round:
         moves: Sequence[Move],
         batches: Iterable[Pooled],
         knowledge: Knowledge,
+        effects: EffectMoments | None,
     ) -> None:
         self._fields, self._surprises, self._finer = selector.fields, knowledge.surprises, knowledge.overlaps
         self._index = index = selector.gates.index
@@ -80,18 +76,25 @@ class Round:
         self._tried: dict[tuple[Move, ...], tuple[float, float]] = {}
 
         closed = [index[name] for name in self._fields if name not in heads]
-        self._surrogate, self._trial = Surrogate(self._open, closed, selector.device), Trial()
-        rows_wanted = max(_TRIAL_ROWS, _TRIAL_ROWS_PER_COLUMN * len(self._open))
+        moments, self._trying = Moments(self._open, closed), Trying(self._open)
         for batch in batches:
             logits, contributions = batch.contributions(self._open, closed)
-            self._surrogate.observe(batch.probe, logits, contributions)
-            if rows_wanted > 0:
-                self._trial.add(batch, logits)
-                rows_wanted -= batch.probe.features.stride() * rank_count()
-        self._surrogate.fit()
+            moments.add(batch.probe, logits, contributions)
+            self._trying.add(batch, logits)
+        self._surgeon, self._gains = moments.conclude()
+        self._counted = Counted()
+        if effects and selector.effects:
+            self._counted = Counted(effects.surgeons(self._open), knowledge.shares, selector.effects.rows)
         # A table that has lost rows no longer tells all its ids apart.
         telling = heads.keys() - {name for table in ledger.cut.rows for name in ledger.users(table)}
-        effect = {name: self._surrogate.price([column]).unaided for name, column in heads.items()}
+        effect = {name: self._surgeon.price([column]).unaided for name, column in heads.items()}
+        self._narrowings = {
+            move: least_loss(
+                move, sum(self._surgeon.price([heads[n], tails[n]]).unaided for n in ledger.users(move.table))
+            )
+            for move in moves
+            if move.axis == "width"
+        }
         # Where the finer field is not also the stronger, the coarser may be the better one to keep.
         self._overlaps = {
             Move((name,)): {
@@ -105,22 +108,22 @@ class Round:
 
     def gain(self, name: str) -> float:
         """The fall in log loss from opening a closed field again, less what chance alone would give."""
-        return self._surrogate.gains[self._index[name]] - 2 / self._surrogate.rows
+        return self._gains[self._index[name]] - 2 / self._surgeon.rows
 
     def effects(self) -> dict[Move, float]:
         """How much each move would change the predictions unaided, for those that the labels could tell from 0."""
-        changes = {move: self._surrogate.price(columns).unaided for move, columns in self._columns.items()}
-        return {move: change for move, change in changes.items() if change * self._surrogate.rows > 2}
+        changes = {move: self._surgeon.price(columns).unaided for move, columns in self._columns.items()}
+        return {move: change for move, change in changes.items() if change * self._surgeon.rows > 2}
 
     def value(self, move: Move) -> float:
-        return self._bid(move, self._surrogate).value
+        return self._bid(move, self._surgeon, self._counted).value
 
     def best_steps(self, quota: int) -> list[Step]:
         """Between one and `quota` steps, cheapest first."""
         while True:
             bids = self._propose(quota)
             if not all(math.isfinite(bid.change) for bid in bids):
-                raise FieldcutError(_NOT_FINITE)
+                raise not_finite()
             if len(bids) == 1 and (bids[0].move,) not in self._tried:
                 # Its true price may put another move first.
                 self._try(bids)
@@ -128,8 +131,8 @@ class Round:
                 return self._steps(sound)
 
     def _propose(self, quota: int) -> list[_Bid]:
-        surrogate = self._surrogate.fork()
-        waiting = sorted((self._bid(move, surrogate) for move in self._columns), key=lambda bid: bid.value)
+        surgeon, counted = self._surgeon.fork(), self._counted.fork()
+        waiting = sorted((self._bid(move, surgeon, counted) for move in self._columns), key=lambda bid: bid.value)
         chosen: list[_Bid] = []
         closed: set[int] = set()
         for position, bid in enumerate(waiting):
@@ -137,60 +140,52 @@ class Round:
                 break
             if not closed.isdisjoint(bid.columns):
                 continue
-            bid = self._bid(bid.move, surrogate, closed)
+            bid = self._bid(bid.move, surgeon, counted, closed)
             # Its twin may just have gone. Then it no longer belongs among the cheapest.
             if chosen and bid.value > waiting[min(position + quota, len(waiting) - 1)].value:
                 continue
             chosen.append(bid)
             closed.update(bid.columns)
-            surrogate.remove(bid.columns)
+            surgeon.remove(bid.columns)
+            counted.remove(bid.columns)
         return chosen
 
-    def _bid(self, move: Move, surrogate: Surrogate, closed: Collection[int] = ()) -> _Bid:
+    def _bid(self, move: Move, surgeon: Surgeon, counted: Counted, closed: Collection[int] = ()) -> _Bid:
         """`closed` holds the columns of the moves already proposed in this round."""
-        price = surrogate.price(self._columns[move])
+        price = surgeon.price(columns := self._columns[move])
         change = max(price.change, self._surprises.get(move, 0) * price.unaided)
         if not closed and (move,) in self._tried:
             change = self._tried[move,][0]
-        # A field that another determines adds only by pooling that one's values, which a near-copy does not do.
-        overlap = max(
-            (share for other, share in self._overlaps.get(move, {}).items() if other not in closed), default=0
-        )
-        lasting = _NARROWING_LOSS if move.axis == "width" else (1 - overlap) ** 2
-        value = value_per_cost(self._at_least(move, change * lasting * self._holds(price, change)), self._savings[move])
-        return _Bid(move, self._columns[move], price, change, lasting, value)
+        if move.axis == "width":
+            lasting, prior = SHARE_OF_CUT, 1.0
+            least = least_reported = self._narrowings[move]
+        else:
+            # A field that another determines adds only by pooling that one's values, which a near-copy does not do.
+            overlaps = [share for other, share in self._overlaps.get(move, {}).items() if other not in closed]
+            lasting, prior = (1 - max(overlaps, default=0)) ** 2, counted.prior(columns, change, surgeon.rows)
+            least, least_reported = counted.worth(columns), counted.worth(columns, wary=True)
+        worth = change * lasting * holding_share(price, surgeon.rows, change, prior)
+        # Dropping one of a pair loses all its gain, but then the other goes for free.
+        value = value_per_cost(max(worth, least, self._at_least(move, -math.inf) / 2), self._savings[move])
+        return _Bid(move, columns, price, change, lasting, least_reported, value)
 
     def _at_least(self, move: Move, worth: float) -> float:
         """A field is worth at least what it would gain with an open partner, once the model learns the pair."""
         return max([worth, *(self._floors[name] for name in move.fields if name in self._floors)])
 
-    def _holds(self, price: Price, change: float, prior: float = 1.0) -> float:
-        """The rise in log loss per unit of `change`: 1 for a calibrated model, and -1 for memorised noise.
-
-        The labels decide where the change is large enough for them to tell, and the prior elsewhere.
-        """
-        precision = _DOUBT**2 * self._surrogate.rows / 2
-        aided = (prior + precision * price.evidence) / (1 + precision * price.change)
-        unaided = (prior + precision * price.unaided_evidence) / (1 + precision * price.unaided)
-        # What the other fields turned out not to make up for is judged as if they had not tried.
-        foreseen = min(1.0, price.change / max(change, 1e-12))
-        return foreseen * aided + (1 - foreseen) * unaided
-
     def _try(self, bids: Sequence[_Bid]) -> tuple[float, float]:
         moves = tuple(bid.move for bid in bids)
         if moves not in self._tried:
             closed = {column for bid in bids for column in bid.columns}
-            self._tried[moves] = self._trial.measure([column for column in self._open if column not in closed])
-            if not math.isfinite(self._tried[moves][0]):
-                raise FieldcutError(_NOT_FINITE)
+            self._tried[moves] = self._trying.measure(closed)
             if len(bids) == 1:
-                unaided = self._surrogate.price(bids[0].columns).unaided
+                unaided = self._surgeon.price(bids[0].columns).unaided
                 self._surprises[moves[0]] = min(1.0, self._tried[moves][0] / max(unaided, 1e-12))
         return self._tried[moves]
 
     def _sound(self, bids: Sequence[_Bid]) -> list[_Bid]:
         """Those of the bids that cost about what they were thought to, found by halving."""
-        if self._try(bids)[0] <= 2 * sum(bid.change for bid in bids) + 2 / self._surrogate.rows:
+        if self._try(bids)[0] <= 2 * sum(bid.change for bid in bids) + 2 / self._surgeon.rows:
             return list(bids)
         if len(bids) == 1:
             return []
@@ -200,20 +195,18 @@ class Round:
 
     def _steps(self, bids: Sequence[_Bid]) -> list[Step]:
         change, auc_loss = self._try(bids)
-        expected, rows = max(sum(bid.change for bid in bids), 1e-12), self._surrogate.rows
+        expected, rows = max(sum(bid.change for bid in bids), 1e-12), self._surgeon.rows
         closed = {column for bid in bids for column in bid.columns}
         staying = [column for column in self._open if column < len(self._fields) and column not in closed]
         steps = []
         for bid in bids:
             share = bid.change * bid.lasting / expected
-            # A change too small for the labels to confirm is as likely noise as signal. Counting each such change
-            # as a loss would add up to a false slope over hundreds of fields.
-            holds = self._holds(bid.price, bid.change, prior=rows * bid.change / (rows * bid.change + 2))
+            # Counting each small change as a loss would add up to a false slope over hundreds of fields.
+            holds = holding_share(bid.price, rows, bid.change, wary_prior(bid.change, rows))
             error = math.sqrt(2 * change * share / rows)
             closest, is_copy = self._closest(bid, staying)
-            worth = self._at_least(bid.move, measured := change * share * holds)
-            # An unlearned pair has no AUC to measure. For click models the two losses are of about the same size.
-            steps.append(Step(bid.move, worth, error, auc_loss * share * holds + worth - measured, closest, is_copy))
+            worth = self._at_least(bid.move, max(change * share * holds, bid.least))
+            steps.append(Step(bid.move, worth, error, worth * auc_loss / max(change, 1e-12), closest, is_copy))
         return steps
 
     def _closest(self, bid: _Bid, staying: Sequence[int]) -> tuple[str | None, bool]:
@@ -224,6 +217,6 @@ class Round:
         if determining := [self._fields[column] for column in staying if self._fields[column] in finer]:
             name = max(determining, key=finer.__getitem__)
             return name, finer[name] > _COPY_LIKENESS
-        column, correlation = self._surrogate.closest(bid.columns[0], staying)
+        column, correlation = self._surgeon.closest(bid.columns[0], staying)
         is_copy = correlation > _COPY_LIKENESS and bid.change < bid.price.unaided / 4
         return self._fields[column] if correlation > _MIN_CORRELATION else None, is_copy

@@ -4,29 +4,29 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from fieldcut.selection.budget import weigh
+from fieldcut.selection.click_counts import ClickCounts
 from fieldcut.selection.costs import AXES, Ledger, Move
 from fieldcut.selection.curve import Step, value_per_cost
 from fieldcut.selection.elimination.contributions import Pooled
+from fieldcut.selection.elimination.controller import preview_steps, risks_of
+from fieldcut.selection.elimination.counted import EffectMoments, lasting_shares
 from fieldcut.selection.elimination.overlap import overlaps
-from fieldcut.selection.elimination.pairs import Partners, unlearned_pairs
+from fieldcut.selection.elimination.pairs import PairCounts, pair_gains
+from fieldcut.selection.elimination.partners import Partners
+from fieldcut.selection.elimination.returns import BENCH_RATE, bench_of, may_return
 from fieldcut.selection.elimination.round import Knowledge, Round
 from fieldcut.selection.elimination.shrinking import Shrinking
 from fieldcut.selection.gates import with_values
+from fieldcut.selection.rows import Rows
 from fieldcut.selection.selector import Probe, Selector
 
-# The closed fields that stay in training, and the most of the rows that they are shown to.
-_BENCH, _BENCH_RATE = 6, 0.5
-_MAX_RETURNS = 12
 # Beyond this many moves most are worthless, and they go at twice the pace.
 _CROWD = 40
-# When, as shares of the warm-up, the controller first looks at validation rows.
-_PREVIEWS = (0.2, 0.55)
-_MIN_RISK, _WIDTH_CHOICES = 0.05, 3
+_WIDTH_CHOICES = 3
 
 
 class Elimination(Selector):
@@ -41,30 +41,50 @@ class Elimination(Selector):
     def __init__(self, *args: Any, warm_up: float = 0.45, min_keep: float = 0.1, pace: float = 0.1) -> None:
         super().__init__(*args)
         self._min_keep, self._pace = min_keep, pace
-        self._ledger = Ledger(self.costs)
         self._units = self.budget.droppable(self.fields)
         self._taken: list[Step] = []
+        self._ledger = self._new_ledger()
         self._values: dict[Move, float] = {}
         self._returned: set[Move] = set()
         self._knowledge = Knowledge()
         self._partners = Partners()
+        self._moments: EffectMoments | None = None
         self._halving_values: dict[tuple[str, str], float] = {}
         self._next_round = warm_up * self.steps
-        self._previews = {math.ceil(share * self._next_round) for share in _PREVIEWS}
-        # The controller. `risk` scales how often an open field is hidden from a row: the more it is worth, the less.
-        # A closed field that looks worth having back is shown to a few rows, so that the model remembers it.
+        self._previews = preview_steps(self._next_round)
         self._open = torch.ones(len(self.fields), device=self.device)
         self._risk = self._mask(name for unit in self._units for name in unit)
         self._on_bench = torch.zeros_like(self._open)
         self._shrinking = Shrinking(self.costs.tables, self.budget.shrinkable, self.gates, self.device, _WIDTH_CHOICES)
         self._shrink()
 
+    def count(self, training: Iterable[Rows], validation: Iterable[Rows], tasks: int) -> None:
+        clicks, pairs = (
+            ClickCounts(self.costs.ids, tasks, self.device),
+            PairCounts(len(self.fields), tasks, self.device),
+        )
+        for rows in training:
+            clicks.add(rows, items := rows.items())
+            pairs.add(rows, items)
+        self.effects, self._knowledge.pairs = clicks.effects(), pairs.gains()
+        self._knowledge.shares = lasting_shares(self.effects, validation)
+
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in super().state_dict().items() if name != "_shrinking"}
+        derived = ("_shrinking", "_moments", "_ledger")
+        return {name: value for name, value in super().state_dict().items() if name not in derived}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        shares = self._knowledge.shares
         super().load_state_dict(state)
+        self._knowledge.shares = shares  # Format version 1 has none.
+        self._ledger = self._new_ledger()
         self._shrink()
+
+    def _new_ledger(self) -> Ledger:
+        ledger = Ledger(self.costs)
+        for move in [*self.budget.roundings(self.costs), *(step.move for step in self._taken)]:
+            ledger.apply(move)
+        return ledger
 
     def _shrink(self) -> None:
         """Some rows see narrower tables. That moves the signal into the leading columns, as retraining would."""
@@ -83,7 +103,7 @@ class Elimination(Selector):
 
     def _keep_rates(self, harshness: torch.Tensor | float) -> torch.Tensor:
         drop_rate = harshness * (1 - self._min_keep)
-        return self._open * (1 - drop_rate * self._risk) + self._on_bench * harshness * _BENCH_RATE
+        return self._open * (1 - drop_rate * self._risk) + self._on_bench * harshness * BENCH_RATE
 
     def _mask(self, names: Iterable[str]) -> torch.Tensor:
         mask = torch.zeros(len(self.fields), device=self.device)
@@ -142,13 +162,15 @@ class Elimination(Selector):
         sizes = self._ledger.sizes
         return [self.budget.halvings(table, axis, sizes[axis][table]) for axis in AXES if self._ledger.users(table)]
 
-    def _quota(self, moves_left: int) -> int:
-        return max(1, math.floor((moves_left + max(0, moves_left - _CROWD)) * self._pace))
+    def _quota(self, moves_left: int, offered: int) -> int:
+        """A table offers one halving a round. To take most of those would halve tiny tables along with large ones."""
+        share = min(moves_left + max(0, moves_left - _CROWD), 2 * offered)
+        return max(1, math.floor(share * self._pace))
 
     def _rounds_left(self) -> int:
-        moves, rounds = self._moves_left(), 0
+        moves, offered, rounds = self._moves_left(), len(self._moves()), 0
         while moves > 0:
-            moves, rounds = moves - self._quota(moves), rounds + 1
+            moves, rounds = moves - self._quota(moves, offered), rounds + 1
         return rounds
 
     def _price(self, probes: Sequence[Probe]) -> Round:
@@ -163,31 +185,33 @@ class Elimination(Selector):
             after = Shrinking(self.costs.tables, self.budget.shrinkable, self.gates, self.device).set(
                 halved["rows"], [halved["width"]]
             )
-        played = Round(self, self._ledger, moves, (self._pool(probe, after) for probe in probes), self._knowledge)
+        limits = [each.limits for each in (after, self._shrinking) if each]
+        if self.effects and not (self._moments and self._moments.limits == limits):
+            self._moments = EffectMoments(self.effects, (probe.rows for probe in probes), limits)
+        batches = (self._pool(probe, after) for probe in probes)
+        played = Round(self, self._ledger, moves, batches, self._knowledge, self._moments)
         self._halving_values |= {(move.table, move.axis): played.value(move) for move in moves if move.table}
-        # Hiding a strong field would only teach a weaker one to stand in for it.
         units = set(self._units)
-        ranked = sorted((move for move in moves if move.fields in units), key=played.value)
-        risks = np.linspace(1, _MIN_RISK, len(ranked))
-        by_name = {name: risk for move, risk in zip(ranked, risks, strict=True) for name in move.fields}
-        self._risk.copy_(self._risk.new_tensor([by_name.get(name, 1) for name in self.fields]) * (self._risk > 0))
+        risks = risks_of(sorted((move for move in moves if move.fields in units), key=played.value))
+        self._risk.copy_(self._risk.new_tensor([risks.get(name, 1) for name in self.fields]) * (self._risk > 0))
         return played
 
     def _play_round(self, probes: Sequence[Probe]) -> None:
         if not self._taken:
-            self._knowledge.pairs, self._knowledge.overlaps = unlearned_pairs(probes, self.gates), overlaps(probes)
+            self._knowledge.overlaps = overlaps(probes)
+        if not self._taken and not self.effects:
+            self._knowledge.pairs = pair_gains([probe.rows for probe in probes])
         played = self._price(probes)
         self._partners.observe(played.effects(), self._knowledge.pairs)
-        steps = played.best_steps(self._quota(self._moves_left()))
+        steps = played.best_steps(self._quota(self._moves_left(), len(self._moves())))
         for step in steps:
             self._values[step.move] = value_per_cost(step.worth, weigh(self._ledger.saving(step.move), self.rates))
         # A copy never returns, or the curve would hold it beside its twin. The twin can.
         dropped = [step for step in self._taken if step.move.fields and not step.is_copy]
         values = {step: self._value_of_return(step.move, played) for step in dropped}
-        bench = [step for step in sorted(values, key=values.__getitem__, reverse=True) if values[step] > 0][:_BENCH]
-        best = next((step for step in bench if self._may_return(step, values[step], steps[-1])), None)
+        bench, history = bench_of(values), (self._taken, self._values, self._returned)
+        best = next((step for step in bench if may_return(step, values[step], steps[-1], *history)), None)
         if best:
-            # It went because other fields covered it, and those have gone since. It now leaves later on the curve.
             self._ledger.reopen(best.move.fields)
             self._returned.add(best.move)
             self._taken.remove(best)
@@ -199,13 +223,6 @@ class Elimination(Selector):
         self._open.copy_(self._mask(self._ledger.open))
         self._on_bench.copy_(self._mask(name for step in bench for name in step.move.fields))
         self._shrink()
-
-    def _may_return(self, step: Step, value: float, coming: Step) -> bool:
-        if step.move in self._returned or len(self._returned) >= _MAX_RETURNS:
-            return False
-        # A return puts the field into every cut since it left, so it must also be in the class of what went there.
-        since = self._taken[self._taken.index(step) :]
-        return value > self._values[coming.move] and 2 * value > max(self._values[later.move] for later in since)
 
     def _value_of_return(self, move: Move, played: Round) -> float:
         self._ledger.reopen(move.fields)

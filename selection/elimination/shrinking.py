@@ -12,7 +12,7 @@ from fieldcut.selection.gates import FieldGates, with_values
 class Shrinking:
     """Each field's rows, and a few choices of its width, in tensors that `set` changes in place.
 
-    The ids that lie past a table's rows go to its row in `stand_ins`.
+    The ids that lie past a table's rows, which `limits` lists by field, go to its row in `stand_ins`.
     """
 
     def __init__(
@@ -32,10 +32,13 @@ class Shrinking:
         self._of_columns: dict[tuple[object, ...], torch.Tensor] = {}
 
     def set(self, rows: Mapping[str, int], widths: Sequence[Mapping[str, int]]) -> "Shrinking":
-        tables = [self._table_of[name] for name in self._gates.index]
-        limits = [rows[table.name] if table.name in self._stand_ins else 2**62 for table in tables]
-        self._rows.copy_(torch.tensor([limits, [self._stand_ins.get(table.name, 0) for table in tables]]))
-        narrowed = [[each[t.name] if each[t.name] < t.embedding_dim else 2**62 for t in tables] for each in widths]
+        tables = [self._table_of[name].name if name in self._table_of else "" for name in self._gates.index]
+        self.limits = [rows[table] if table in self._stand_ins else 2**62 for table in tables]
+        self._rows.copy_(torch.tensor([self.limits, [self._stand_ins.get(table, 0) for table in tables]]))
+        narrow = [
+            {t.name: each[t.name] for t in self._table_of.values() if each[t.name] < t.embedding_dim} for each in widths
+        ]
+        narrowed = [[each.get(table, 2**62) for table in tables] for each in narrow]
         self._widths.copy_(torch.tensor(narrowed))
         return self
 

@@ -5,34 +5,37 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from fieldcut import FieldcutError
 from fieldcut.selection.judging.metrics import Array
 from fieldcut.selection.rivals.ranking import Ranking
 from fieldcut.selection.rivals.row_sample import Numbers, RowSample
+from fieldcut.selection.rows import Rows
 from fieldcut.selection.selector import Probe
 
 _EXPLAINED = 0.999
 
 
 class Classical(Ranking):
-    """Fits on about `rows` training rows, with one number per field in the given `encoding`."""
+    """Fits on about `rows` training rows, with one number per field in the given `encoding`.
+
+    With several tasks, a field scores the sum of its shares of each task's importances.
+    """
+
+    observes = True
 
     def __init__(self, *args: Any, rows: int = 30_000, encoding: str = "rates") -> None:
         super().__init__(*args)
         self._sample, self._encoding = RowSample(self.fields, rows), encoding
 
-    def observe(
-        self, features: KeyedJaggedTensor, labels: torch.Tensor, weights: torch.Tensor, row_keys: torch.Tensor
-    ) -> None:
-        self._sample.add(features, labels, weights, row_keys)
+    def observe(self, rows: Rows) -> None:
+        self._sample.add(rows)
 
     def scores(self, probes: Sequence[Probe]) -> list[float]:
         if not self.step:
             raise FieldcutError("This selector reads training rows. To rank a trained model, use elimination.")
-        return self.importances(self._sample.numbers(self._encoding)).tolist()
+        of_tasks = [self.importances(numbers) for numbers in self._sample.numbers(self._encoding)]
+        return np.sum([each / (each.sum() or 1) for each in of_tasks], axis=0).tolist()
 
     @abstractmethod
     def importances(self, sample: Numbers) -> Array: ...

@@ -41,10 +41,10 @@ class LearnedGates(Ranking):
         if self.step < self._first_update or self.step % self._every:
             return
         probe = probes[self.step // self._every % len(probes)]
-        row_keys = self.row_keys(len(probe.labels), probe.row_keys)
+        row_keys = self.row_keys(len(probe.labels), probe.rows.keys)
         gated = self.gated(probe.pooled(), -1 - row_keys)
         (gradient,) = torch.autograd.grad(probe.summed_loss(probe.head(gated)), self.logits)
-        self.descend(gradient, probe.weights.sum())
+        self.descend(gradient, probe.weights[:, 0].sum())
 
     def descend(self, gradient: torch.Tensor, weight: torch.Tensor) -> None:
         """Step along the ranks' summed `gradient` over their summed `weight`."""

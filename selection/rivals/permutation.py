@@ -17,6 +17,8 @@ class Permutation(Ranking):
     Whole pooled bags move, within a probe. A probe must therefore be a fair sample of the validation rows.
     """
 
+    mixes_rows = True
+
     def __init__(self, *args: Any, repeats: int = 2) -> None:
         super().__init__(*args)
         self._repeats = repeats

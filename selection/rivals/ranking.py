@@ -44,14 +44,19 @@ def _trace(selector: Selector, scores: Sequence[float], probes: Sequence[Probe])
     logits = torch.cat(per_probe, dim=1)
     labels, weights = (torch.cat([getattr(probe, name) for probe in probes]) for name in ("labels", "weights"))
     losses = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels.expand_as(logits), reduction="none")
-    weight = weights.sum()
-    aucs = logits.new_tensor([expected_auc(row, labels, weights) for row in logits]) * weight
-    summed = losses @ weights
-    sum_over_ranks([summed, aucs, weight])
-    rises, gains = (
-        np.diff(np.interp(range(len(units) + 1), counts, (total / weight).tolist())) for total in (summed, aucs)
+    totals = weights.sum(0)
+    tasks = range(len(totals))
+    aucs = totals * logits.new_tensor(
+        [[expected_auc(point[:, task], labels[:, task], weights[:, task]) for task in tasks] for point in logits]
+    )
+    summed = (losses * weights).sum((1, 2))
+    sum_over_ranks([summed, aucs, totals])
+    # The task that has lost most speaks for all.
+    rises, falls = (
+        np.diff(np.interp(range(len(units) + 1), counts, measured.tolist()))
+        for measured in (summed / totals[0], ((aucs[0] - aucs) / totals).amax(1))
     )
     return [
-        Step(Move(unit), worth=float(rise), auc_loss=-float(gain))
-        for unit, rise, gain in zip(units, rises, gains, strict=True)
+        Step(Move(unit), worth=float(rise), auc_loss=float(fall))
+        for unit, rise, fall in zip(units, rises, falls, strict=True)
     ]

@@ -1,15 +1,15 @@
 """A bounded sample of training rows, with each field turned into one number."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from fieldcut.selection.judging.metrics import Array
 from fieldcut.selection.ranks import gather_from_ranks, rank, rank_count
+from fieldcut.selection.rows import Rows
 
 _FOLDS, _PRIOR_ROWS = 5, 20
 
@@ -32,11 +32,12 @@ class RowSample:
         self._items: dict[str, list[tuple[Array, ...]]] = {name: [] for name in fields}
         self._seen = np.empty(0, np.int64)
 
-    def add(self, features: KeyedJaggedTensor, labels: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> None:
+    def add(self, rows: Rows) -> None:
         if self._room <= 0:
             return
+        features, labels, weights = rows.features, rows.labels, rows.weights
         self._room -= features.stride() * rank_count()
-        row_keys = keys.cpu().numpy()
+        row_keys = torch.as_tensor(rows.keys).cpu().numpy()
         # A second epoch shows a row again, and its label would then leak between folds.
         new = ~np.isin(row_keys, self._seen)
         self._seen = np.r_[self._seen, row_keys]
@@ -56,21 +57,22 @@ class RowSample:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        # Format version 1 has no axis for the tasks.
+        self._rows = [(keys, *(each.reshape(len(keys), -1) for each in rest)) for keys, *rest in self._rows]
         if rank():
             self._rows, self._items = [], {name: [] for name in self._fields}
 
-    def numbers(self, encoding: str) -> Numbers:
-        """`codes` is the weighted sum of a row's ids, and `rates` that of their out-of-fold click rates."""
-        keys, labels, weights = _joined(self._rows)
-        order = np.argsort(keys)
-        keys, labels, weights = keys[order], labels[order], weights[order]
-        columns = []
-        for name in self._fields:
-            owners, ids, shares = _joined(self._items[name])
-            row = np.searchsorted(keys, owners)
-            values = ids if encoding == "codes" else _rates(ids, row % _FOLDS, shares, labels[row], weights[row])
-            columns.append(np.bincount(row, shares * values, len(keys)))
-        return Numbers(np.column_stack(columns), labels, weights)
+    def numbers(self, encoding: str) -> Iterator[Numbers]:
+        """For each task. `codes` is the weighted sum of a row's ids, and `rates` that of their out-of-fold rates."""
+        keys, all_labels, all_weights = _joined(self._rows)
+        order, items = np.argsort(keys), [_joined(self._items[name]) for name in self._fields]
+        for labels, weights in zip(all_labels[order].T, all_weights[order].T, strict=True):
+            columns = []
+            for owners, ids, shares in items:
+                row = np.searchsorted(keys[order], owners)
+                values = ids if encoding == "codes" else _rates(ids, row % _FOLDS, shares, labels[row], weights[row])
+                columns.append(np.bincount(row, shares * values, len(keys)))
+            yield Numbers(np.column_stack(columns)[weights > 0], labels[weights > 0], weights[weights > 0])
 
 
 def _joined(batches: list[tuple[Array, ...]]) -> list[Array]:

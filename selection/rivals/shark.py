@@ -11,8 +11,10 @@ from fieldcut.selection.selector import Probe
 
 
 class Shark(Ranking):
+    mixes_rows = True
+
     def scores(self, probes: Sequence[Probe]) -> list[float]:
-        summed = torch.stack([probe.weights @ probe.pooled().values() for probe in probes]).sum(0)
+        summed = torch.stack([probe.weights.sum(1) @ probe.pooled().values() for probe in probes]).sum(0)
         weight = torch.stack([probe.weights.sum() for probe in probes]).sum()
         sum_over_ranks([summed, weight])
         scores = torch.zeros(len(self.fields), device=self.device)

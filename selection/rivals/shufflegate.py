@@ -18,6 +18,8 @@ class ShuffleGate(LearnedGates):
     `travel` is the learning rate times the steps, so that the gates can close in a run of any length.
     """
 
+    mixes_rows = True
+
     def __init__(self, *args: Any, travel: float = 12, penalty: float = 0.01) -> None:
         super().__init__(*args, learning_rate=travel, start=_START)
         self._optimizer.param_groups[0]["lr"] /= max(self.steps, 1)

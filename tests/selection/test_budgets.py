@@ -13,6 +13,7 @@ from fieldcut.selection.curve import Point, Search, Step
 from fieldcut.selection.judging.confirm import confirm_cut
 from fieldcut.selection.judging.difference import Difference
 from fieldcut.selection.judging.verdict import Tolerance
+from fieldcut.selection.sizes import smallest_type
 from fieldcut.selection.tables import Cut, embedding_bytes
 from tests.helpers import table
 
@@ -34,6 +35,22 @@ def test_a_shared_table_is_freed_only_with_its_last_field():
 def test_bytes_count_padding_and_the_data_type():
     assert embedding_bytes([table("wide", 10, width=1)]) == 160
     assert embedding_bytes([dataclasses.replace(table("half", 10), data_type=DataType.FP16)]) == 320
+    assert embedding_bytes([dataclasses.replace(table("bytes", 10), data_type=DataType.INT8)]) == 200
+
+
+def test_tables_are_rounded_after_harmful_fields_go_and_before_useful_ones_do():
+    costs = Costs([table("noise", 100), table("small", 100), table("large", 200)])
+    search = Search([Step(Move(("noise",)), -0.01), *ranked("small", "large").steps], {"memory": 1})
+
+    def chosen(memory, bits):
+        budget = Budget({"memory": memory}, bits=bits)
+        cut = search.under(budget, costs).choose(budget, costs)
+        return cut.fields, cut.data_types
+
+    assert chosen(300 * 64, 16) == (("small", "large"), {})
+    assert chosen(200 * 64, 16) == (("small", "large"), {"large": "FP16"})
+    assert chosen(120 * 64, 16) == (("large",), {"large": "FP16"})
+    assert chosen(120 * 64, 8) == (("small", "large"), {"small": "FP16", "large": "INT8"})
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -44,11 +61,12 @@ def test_a_budget_is_never_exceeded_and_refused_only_if_no_cut_meets_it(seed):
     dimensions = random.choice(DIMENSIONS, random.integers(1, 4), replace=False)
     limits = {key: costs.of()[key] * random.uniform(0.1, 0.9) for key in dimensions}
     keep, group = (random.choice(names, size, replace=False).tolist() for size in (random.integers(2), 2))
-    budget = Budget(limits, keep, [group])
+    budget = Budget(limits, keep, [group], bits=(32, 16, 8)[seed % 3])
 
     def lawful(fields):
+        rounded = {each.name: smallest_type(16, budget.bits) for each in tables}
         together = (group[0] in fields) == (group[1] in fields)
-        return together and set(keep) <= set(fields) and budget.fits(costs.of(Cut(fields)))
+        return together and set(keep) <= set(fields) and budget.fits(costs.of(Cut(fields, data_types=rounded)))
 
     search = ranked(*random.permutation(names).tolist()).under(budget, costs)
     if any(lawful(fields) for size in range(1, 7) for fields in itertools.combinations(names, size)):

@@ -96,8 +96,12 @@ def test_a_trained_model_is_ranked_unchanged_and_its_weights_carry_over():
 
 
 def test_mistakes_are_named():
-    with pytest.raises(FieldcutError, match="exactly one EmbeddingBagCollection, and has 2"):
-        search_on(nn.ModuleList([Model(TABLES), Model(TABLES)]), 1)
+    with pytest.raises(FieldcutError, match="no embedding collection"):
+        FieldSearch(nn.Linear(2, 1), None, [], None, None, 1)
+    with pytest.raises(FieldcutError, match="'botom', which is no submodule"):
+        search_on(Model(TABLES), 1, dense={"botom": ["age"]})
+    with pytest.raises(FieldcutError, match=r"takes 'age' must be \[rows, 1\]"):
+        search_on(Model(TABLES), 1, dense={"layers": ["age"]})
     with pytest.raises(FieldcutError, match="No training batch"):
         search_on(Model(TABLES), 1).step(next(batches(1)))
     with pytest.raises(FieldcutError, match="'feilds' is not a limit"):

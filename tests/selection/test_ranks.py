@@ -28,7 +28,7 @@ from fieldcut.pipeline.runtime.world import World
 from fieldcut.selection import carry
 from fieldcut.selection.judging.comparison import SAMPLED_ROWS, compare, tally
 from fieldcut.selection.judging.scored import Parts
-from fieldcut.selection.shards import find_collection, local_shards, tables_of
+from fieldcut.selection.shards import local_shards, tables_of
 from tests.helpers import ROOT, table
 
 SHARDINGS = [table_wise(0), table_wise(1), row_wise(), column_wise([1, 0]), data_parallel()]
@@ -53,7 +53,7 @@ def sharded(shardings, width):
     places = {config.name: sharding for config, sharding in zip(configs, shardings, strict=True)}
     plan = ShardingPlan({"": construct_module_sharding_plan(tables, places, Sharder(), 2, 2, "cpu")})
     model = DistributedModelParallel(tables, device=torch.device("cpu"), plan=plan, sharders=[Sharder()])
-    named = tables_of(find_collection(model)).items()
+    named = tables_of(model.module).items()
     return model, [shard for name, each in named for shard in local_shards(name, each)]
 
 

@@ -10,6 +10,7 @@ from fieldcut.selection.budget import Budget
 from fieldcut.selection.costs import Costs
 from fieldcut.selection.registry import SELECTORS
 from fieldcut.selection.rivals.row_sample import RowSample
+from fieldcut.selection.rows import Rows
 from fieldcut.selection.selector import Probe
 from tests.helpers import table
 
@@ -30,9 +31,9 @@ def features_of(*columns):
 def probe():
     torch.manual_seed(0)
     network = torch.nn.Sequential(torch.nn.Linear(20, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
-    features, labels = features_of(torch.arange(ROWS), torch.arange(ROWS)), torch.rand(ROWS).round()
+    features, labels = features_of(torch.arange(ROWS), torch.arange(ROWS)), torch.rand(ROWS, 1).round()
     lookup = EmbeddingBagCollection(TABLES)
-    return Probe(features, labels, torch.ones(ROWS), lookup, lambda pooled: network(pooled.values())[:, 0])
+    return Probe(Rows(features, labels, torch.ones(ROWS, 1)), lookup, lambda pooled: network(pooled.values()))
 
 
 def test_shark_takes_the_absolute_value_per_row_and_over_all_tables_of_a_field(probe):
@@ -83,8 +84,8 @@ def test_click_rates_never_hold_a_rows_own_label_even_in_a_second_epoch():
     torch.manual_seed(0)
     labels, keys, sample = torch.rand(1000).round(), torch.arange(1000), RowSample(["a", "b"], rows=5000)
     for _ in range(3):
-        sample.add(features_of(keys, labels.long()), labels, torch.ones(1000), keys)
-    unique_ids, telling = sample.numbers("rates").columns.T
+        sample.add(Rows(features_of(keys, labels.long()), labels[:, None], torch.ones(1000, 1), keys))
+    unique_ids, telling = next(sample.numbers("rates")).columns.T
     assert not unique_ids.any()
     assert np.corrcoef(telling, labels)[0, 1] > 0.99
-    assert sample.numbers("codes").columns[:, 0].tolist() == keys.tolist()
+    assert next(sample.numbers("codes")).columns[:, 0].tolist() == keys.tolist()

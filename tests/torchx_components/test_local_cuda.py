@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from fieldcut.pipeline.clicks.demo import REDUNDANT, USEFUL
-from tests.helpers import QUICK, ROOT, assert_all_end, result_of, scores_in, shell, wait_for
+from tests.helpers import QUICK, ROOT, assert_all_end, result_of, scores_in, shell, slow, wait_for
 
 TORCHX = ("torchx", "run", "-s", "local_cuda")
 
@@ -85,7 +85,7 @@ def test_a_job_listens_on_loopback_holds_its_folder_and_ends_on_ctrl_c(clicks, t
         assert_all_end(processes)
 
 
-@pytest.mark.parametrize("victim", ["scheduler", "agent", "worker"])
+@pytest.mark.parametrize("victim", ["scheduler", slow("agent"), "worker"])
 def test_killing_any_process_ends_them_all(clicks, tmp_path, victim):
     with training(clicks, tmp_path) as (job, processes, _):
         {"scheduler": job, "agent": processes[0], "worker": processes[-1]}[victim].kill()

@@ -15,12 +15,19 @@ from fieldcut.pipeline.data.sources.values import (
     without_gaps,
 )
 
+# The label of a row that has none for a task.
+MISSING = -1
+
 
 def read_labels(rows: pa.Table, settings: DataSettings) -> Array:
-    """0 or 1 for every row."""
-    values = rows[settings.label]
+    """[rows, tasks] of 0 and 1. With several tasks, a label may also be MISSING."""
+    return np.stack([read_label(rows, name, settings) for name in settings.labels], axis=1)
+
+
+def read_label(rows: pa.Table, name: str, settings: DataSettings) -> Array:
+    values = rows[name]
     cure = "Name the positive value with data.positive=, or cut with data.threshold=."
-    with blaming(settings.label, cure if settings.positive is None else "Spell each label one way."):
+    with blaming(name, cure if settings.positive is None else "Spell each label one way."):
         if settings.positive is not None:
             numbers = per_distinct(values, lambda distinct: _equal_to(distinct, str(settings.positive)))
         elif settings.threshold is not None:
@@ -30,10 +37,10 @@ def read_labels(rows: pa.Table, settings: DataSettings) -> Array:
             numbers = as_numbers(values)
             if len(other := numbers[(numbers != 0) & (numbers != 1) & ~np.isnan(numbers)]):
                 raise BadValue(f"a label must be 0 or 1, and one is {other[0]:g}")
-    with blaming(settings.label, "Remove those rows, or give them a label."):
-        if np.isnan(numbers).any():
+    with blaming(name, "Remove those rows, or give them a label."):
+        if len(settings.labels) == 1 and np.isnan(numbers).any():
             raise BadValue("some rows have no label")
-    return numbers.astype(np.int8)
+    return np.nan_to_num(numbers, nan=MISSING).astype(np.int8)
 
 
 def read_weights(rows: pa.Table, settings: DataSettings) -> Array:
@@ -47,7 +54,7 @@ def read_weights(rows: pa.Table, settings: DataSettings) -> Array:
 
 
 def negative_weight(settings: DataSettings, split: str) -> float:
-    """How many real negatives each negative row of a split stands for."""
+    """How many real rows each of a split's rows stands for if its first label is 0."""
     return 1 / settings.negative_rate if split in settings.downsampled else 1.0
 
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from fieldcut.configs.data_settings import DataSettings
 from fieldcut.pipeline.data.fields.encode import Bags, encode_field, id_values
-from fieldcut.pipeline.data.fields.labels import read_labels
+from fieldcut.pipeline.data.fields.labels import MISSING, read_labels
 from fieldcut.pipeline.data.fields.leaks import LEAK_AUC
 from fieldcut.pipeline.data.fields.schema import Schema, Table
 from fieldcut.pipeline.data.fields.vocabulary import NULL_ID
@@ -70,7 +70,7 @@ def profile_fields(
         values = _values(name, schema, train)
         in_sample = None if values is None else pc.count_distinct(values).as_py()
         distinct = distinct_in_table.get(table.name, in_sample) if len(table.feature_names) == 1 else in_sample
-        new, alone = unseen(bags["valid"], table), _auc_alone(bags, labels)
+        new, alone = unseen(bags["valid"], table), _best_alone(bags, labels)
         profile = FieldProfile(
             kind=spec.kind,
             distinct=distinct,
@@ -78,7 +78,7 @@ def profile_fields(
             unseen_share=float(new.mean()) if table.ids == "vocabulary" and len(new) else None,
             lookups=len(bags["train"].ids) / len(train),
             auc_alone=alone.value if alone else None,
-            worth_alone=_worth(alone, labels["valid"].mean()),
+            worth_alone=_worth(alone, np.mean(labels["valid"][:, 0] == 1)),
         )
         if distinct is not None and distinct + (profile.null_share > 0) <= 1:
             profile.flags.append("constant")
@@ -130,21 +130,29 @@ def _pattern(bags: Bags, values: pa.Array | None) -> bytes:
     return hashlib.sha256(renamed + weights + bags.offsets.tobytes()).digest()
 
 
-def _auc_alone(bags: Mapping[str, Bags], labels: Mapping[str, Array]) -> Estimate | None:
+def _best_alone(bags: Mapping[str, Bags], labels: Mapping[str, Array]) -> Estimate | None:
+    """For the task that the field tells most about."""
+    of_tasks = (_auc_alone(bags, *own) for own in zip(labels["train"].T, labels["valid"].T, strict=True))
+    return max(filter(None, of_tasks), key=lambda alone: alone.value, default=None)
+
+
+def _auc_alone(bags: Mapping[str, Bags], train_labels: Array, valid_labels: Array) -> Estimate | None:
     """Validation AUC of predicting from this field's training click rates and nothing else."""
     train, valid = bags["train"], bags["valid"]
-    if np.bincount(labels["valid"], minlength=2).min() < _MIN_ROWS_PER_CLASS:
+    trained, judged = train_labels != MISSING, valid_labels != MISSING
+    if np.bincount(valid_labels[judged], minlength=2).min() < _MIN_ROWS_PER_CLASS or not trained.any():
         return None
     _, slots = np.unique(np.r_[train.ids, valid.ids], return_inverse=True)
     train_slots, valid_slots = np.split(slots, [len(train.ids)])
     train_weights, valid_weights = (np.ones(len(b.ids)) if b.weights is None else b.weights for b in (train, valid))
-    surprise = (labels["train"] - labels["train"].mean())[train.row_of_id]
+    train_weights = train_weights * trained[train.row_of_id]
+    surprise = (train_labels - train_labels[trained].mean())[train.row_of_id]
     size = slots.max(initial=0) + 1
     lift = np.bincount(train_slots, train_weights * surprise, size) / (
         np.bincount(train_slots, np.abs(train_weights), size) + 1
     )
-    scores = np.bincount(valid.row_of_id, lift[valid_slots] * valid_weights, len(labels["valid"]))
-    return auc(labels["valid"], scores, np.ones(len(scores)))
+    scores = np.bincount(valid.row_of_id, lift[valid_slots] * valid_weights, len(valid_labels))[judged]
+    return auc(valid_labels[judged], scores, np.ones(len(scores)))
 
 
 def _worth(alone: Estimate | None, click_rate: float) -> float:

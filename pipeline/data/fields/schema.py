@@ -125,6 +125,7 @@ class Schema:
                 num_embeddings=kept.num_embeddings,
                 embedding_dim=kept.embedding_dim,
                 feature_names=kept.feature_names,
+                data_type=kept.data_type.name,
                 shrunk=by_name[kept.name].shrunk or kept.num_embeddings < by_name[kept.name].num_embeddings,
             )
             for kept in cut.apply(self.configs())

@@ -80,7 +80,7 @@ class Source:
     def __init__(
         self, files: Sequence[InputFile], settings: DataSettings, cache: Cache, world: World, scored: Sequence[str] = ()
     ) -> None:
-        self.settings, expected = settings, [settings.label, *scored]
+        self.settings, expected = settings, [*settings.labels, *scored]
         places = [
             [folder / join.file for folder in (files[0].location.parent, files[0].root)] for join in settings.joins
         ]

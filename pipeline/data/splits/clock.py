@@ -68,7 +68,7 @@ class Span:
 
 def find_clock(source: Source, settings: DataSettings) -> Clock | None:
     """The column that the user named; else a date partition, or the one column that may be the event's time."""
-    names = [name for name in source.types if name not in (settings.label, settings.weight)]
+    names = [name for name in source.types if name not in (*settings.labels, settings.weight)]
     names = [name for name in names if settings.of(name).kind in (None, "time")]
     if settings.time:
         source.require(names := [settings.time], "data.time")

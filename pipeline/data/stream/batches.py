@@ -12,7 +12,9 @@ import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from torchrec.streamable import Pipelineable
 
+from fieldcut.pipeline.data.fields.labels import MISSING
 from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.fields.tasks import label_columns
 from fieldcut.pipeline.data.stream.blocks import columns
 from fieldcut.pipeline.data.stream.lanes import Lanes, Window
 from fieldcut.pipeline.data.stream.order import FIXED_ORDER
@@ -29,6 +31,7 @@ class Batch(Pipelineable):
     """`ids`, their weights and `lengths` go field by field, and `sizes` counts each field's ids.
 
     They may end in filler rows, since TorchRec needs as many rows on every rank. The rest does not.
+    `labels` and `weights` are [rows, tasks]. A label that is missing has weight 0.
     """
 
     fields: tuple[str, ...]
@@ -77,6 +80,7 @@ class Loader:
 
     A value seen n times in training is shown as unseen with probability r / (r + n), where r is `rare_id_dropout`.
     That keeps rare ids from being memorised, and trains the row that new ids will use.
+    `negative_weights` has a factor for each task, which applies to the rows whose first label is 0.
     Unless `weighted`, every row must have all its ids. With `steady`, batches keep their shapes as far as they can.
     """
 
@@ -85,12 +89,13 @@ class Loader:
         lanes: Lanes,
         schema: Schema,
         weighted: bool,
-        negative_weight: float = 1,
+        negative_weights: Sequence[float] = (1,),
         rare_id_dropout: float = 0,
         steady: bool = False,
     ) -> None:
         self._lanes, self._fields, self._weighted = lanes, tuple(schema.fields), weighted
-        self._negative_weight, self._spare = negative_weight, _SPARE if steady else 0
+        self._labels, self._spare = label_columns(len(negative_weights)), _SPARE if steady else 0
+        self._negative_weights = torch.tensor(negative_weights, dtype=torch.float32, device=lanes.device)
         # An id is hidden if a row's draw lies below its threshold. The first one is for tables that hide none.
         thresholds, firsts = [np.full(1, _NEVER)], {}
         for table in (table for table in schema.tables if table.ids == "vocabulary" and rare_id_dropout):
@@ -135,14 +140,12 @@ class Loader:
     ) -> Iterator[Batch]:
         """`batch_size` is global. Every rank yields the same number of batches."""
         wanted, salt = (
-            ["label", "weight", *(FIELD + name for name in self._fields)],
+            [*self._labels, "weight", *(FIELD + name for name in self._fields)],
             int(np.random.default_rng(seed).integers(2**62)),
         )
         for window in self._lanes.windows(wanted, batch_size, seed, stop, skipped):
             keys = window.block.numbers[window.index]
-            labels, weights = self._values(window, ["label", "weight"])
-            labels, weights = labels.float(), weights.view(torch.float32)
-            weights = weights * (self._negative_weight + (1 - self._negative_weight) * labels)
+            labels, weights = self._labels_and_weights(window)
             draws = (mix_keys(keys + salt) >> 16).int()
             parts = [self._bags(run, window, draws) for run in self._runs]
             sizes = tuple(
@@ -163,6 +166,13 @@ class Loader:
                     weights[step, :rows],
                     keys[step, :rows],
                 )
+
+    def _labels_and_weights(self, window: Window) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each is [steps, capacity, tasks]."""
+        values = self._values(window, [*self._labels, "weight"]).permute(1, 2, 0).contiguous()
+        labels, weights = values[..., :-1], values.view(torch.float32)[..., -1:]
+        factors = torch.where(labels[..., :1] == 0, self._negative_weights, 1) * (labels != MISSING)
+        return (labels == 1).float(), weights * factors
 
     @staticmethod
     def _values(window: Window, names: list[str]) -> torch.Tensor:

@@ -1,9 +1,9 @@
 """Encode units of raw rows into cached Parquet pieces, shuffled and cut into large row groups."""
 
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,9 @@ from fieldcut.configs.data_settings import SPLITS, DataSettings
 from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.storage import Location, load_document, save_document
 from fieldcut.pipeline.data.fields.encode import encode_field, field_hashes, has_gaps
-from fieldcut.pipeline.data.fields.labels import read_labels, read_weights
+from fieldcut.pipeline.data.fields.labels import read_label, read_weights
 from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.fields.tasks import TaskTotals, label_columns
 from fieldcut.pipeline.data.sources.hashing import hash_values, mix
 from fieldcut.pipeline.data.sources.values import Array, as_text, blaming
 from fieldcut.pipeline.data.splits.split import Task, group_keys
@@ -38,9 +39,7 @@ class EncodedSplit:
     files: list[tuple[str, int]]
     block_rows: int
     rows: int
-    positives: int = 0
-    weight: float = 0.0
-    positive_weight: float = 0.0
+    tasks: list[TaskTotals] = field(default_factory=list)
     # The fields that lack an id in some row. Format version 1 does not say.
     gaps: list[str] | None = None
 
@@ -66,7 +65,7 @@ def block_rows_for(ids: float) -> int:
 
 
 def raw_columns(schema: Schema, settings: DataSettings) -> list[str]:
-    roles = [settings.label, settings.weight, settings.group, *settings.segments]
+    roles = [*settings.labels, settings.weight, settings.group, *settings.segments]
     return list(dict.fromkeys([*schema.columns, *filter(None, roles)]))
 
 
@@ -87,12 +86,10 @@ def encode_splits(
     for split in SPLITS:
         pieces = [of_task[split] for of_task in of_tasks if split in of_task]
         files = [file for piece in pieces for file in piece["files"]]
-        totals = {
-            key: sum(piece[key] for piece in pieces) for key in ("rows", "positives", "weight", "positive_weight")
-        }
-        splits[split] = EncodedSplit(
-            files, block_rows, gaps=sorted({name for piece in pieces for name in piece["gaps"]}), **totals
-        )
+        of_files = [[TaskTotals(**each) for each in of_file] for piece in pieces for of_file in piece["totals"]]
+        totals = [TaskTotals.summed(of_label) for of_label in zip(*of_files, strict=True)]
+        gaps = sorted({name for piece in pieces for name in piece["gaps"]})
+        splits[split] = EncodedSplit(files, block_rows, sum(rows for _, rows in files), totals, gaps)
     return splits, [np.sum([piece["checksums"] for piece in of_task.values()], axis=0).tolist() for of_task in of_tasks]
 
 
@@ -142,7 +139,7 @@ def _encode(
     task: Task, schema: Schema, settings: DataSettings, block_rows: int, folders: dict[str, Path], problems: Problems
 ) -> None:
     files: dict[str, list[int]] = {split: [] for split in folders}
-    totals = {split: Counter(rows=0, positives=0, weight=0, positive_weight=0) for split in folders}
+    totals: dict[str, list[list[dict[str, Any]]]] = {split: [] for split in folders}
     gaps: dict[str, set[str]] = {split: set() for split in folders}
     starts = task.unit.part_starts
     checksums = {split: np.zeros(len(starts), np.int64) for split in folders}
@@ -150,15 +147,15 @@ def _encode(
         encoded = _encode_rows(rows, numbers, task, schema, settings, problems)
         if problems:
             continue  # The other rows may hold other problems.
-        labels, weights = encoded["label"].to_numpy(), encoded["weight"].to_numpy().astype(np.float64)
-        sums: dict[str, Any] = {"weight": float(weights.sum()), "positive_weight": float(weights @ labels)}
+        labels = [encoded[name].to_numpy() for name in label_columns(len(settings.labels))]
+        weights, named = encoded["weight"].to_numpy(), zip(settings.labels, labels, strict=True)
+        totals[split].append([vars(TaskTotals.of(name, own, weights, labels[0])) for name, own in named])
         parts = np.searchsorted(starts, numbers, "right") - 1
         np.add.at(
             checksums[split],
             parts,
             (mix(encoded[ROW_HASH].to_numpy() ^ mix(numbers - starts[parts])) >> 28).astype(np.int64),
         )
-        totals[split].update(sums, rows=len(rows), positives=int(labels.sum()))
         write_shuffled(encoded, folders[split] / f"{len(files[split])}.parquet", block_rows)
         files[split].append(len(rows))
         gaps[split].update(name for name in schema.fields if has_gaps(encoded[FIELD + name]))
@@ -171,7 +168,7 @@ def _encode(
                 "files": files[split],
                 "gaps": sorted(gaps[split]),
                 "checksums": checksums[split].tolist(),
-                **totals[split],
+                "totals": totals[split],
             },
         )
 
@@ -179,8 +176,9 @@ def _encode(
 def _encode_rows(
     rows: pa.Table, numbers: Array, task: Task, schema: Schema, settings: DataSettings, problems: Problems
 ) -> pa.Table:
+    labels = dict(zip(label_columns(len(settings.labels)), settings.labels, strict=True))
     encoders: dict[str, Callable[[], Any]] = {
-        "label": partial(read_labels, rows, settings),
+        **{column: partial(read_label, rows, name, settings) for column, name in labels.items()},
         "weight": partial(read_weights, rows, settings),
         **{FIELD + name: partial(encode_field, name, schema, rows) for name in schema.fields},
     }
@@ -188,6 +186,8 @@ def _encode_rows(
     if problems:
         return rows
     hashes = mix(columns["label"]) + mix(columns["weight"].view(np.int32))
+    for column in list(labels)[1:]:
+        hashes = mix(hashes + mix(columns[column] + 1))
     for own in threaded(lambda name: field_hashes(name, schema, rows, columns[FIELD + name]), schema.fields):
         hashes = mix(hashes + own)
     clock = task.rule.clock

@@ -15,7 +15,7 @@ from fieldcut.pipeline.clicks.budgeting import plan_budget
 from fieldcut.pipeline.clicks.demo import USELESS, demo_rows
 from fieldcut.pipeline.clicks.holdout import Holdout
 from fieldcut.pipeline.clicks.learner import ClickLearner
-from fieldcut.pipeline.clicks.search import run_search
+from fieldcut.pipeline.clicks.search import run_search, start_search
 from fieldcut.pipeline.runtime.memory import Needs
 from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.selection.registry import SELECTORS
@@ -50,15 +50,15 @@ def test_every_selector_orders_every_field_of_a_model(model, prepared, tmp_path,
         ClickLearner(dataset, dataset.lanes("train", world, 0), schema, job, 0, world, Needs()),
         Holdout(dataset, "valid", world, 0),
     )
-    for name, selector in SELECTORS.items():
-        learner.step, chosen = 0, selector(costs, budget, 3, 0, world.device, **options_of(name))
-        search, *_ = run_search(learner, valid, chosen, Checkpoints(Location.of(tmp_path / "none"), 600, world))
+    for name in SELECTORS:
+        learner.step, hosted = 0, start_search(learner, valid, costs, budget, 3, settings_of(name))
+        search, *_ = run_search(learner, hosted, Checkpoints(Location.of(tmp_path / "none"), 600, world))
         assert sorted(step.move.fields for step in search.steps) == [("ad",), ("device",), ("price",)], name
 
 
 @functools.cache
-def options_of(name):
-    return named_settings("selection", name).options()
+def settings_of(name):
+    return named_settings("selection", name)
 
 
 # The controls and PCA are blind to the label's signal, and a model can undo the scale of a noiseless gate.

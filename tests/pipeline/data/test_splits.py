@@ -31,7 +31,7 @@ def members(dataset, column):
 )
 def test_ways_to_name_the_label(prepared, tmp_path, values, override):
     dataset = prepared(write(tmp_path / "rows.parquet", labelled(label=cycle(values))), override)
-    assert sum(split.positives for split in dataset.splits.values()) == 500
+    assert sum(split.tasks[0].positives for split in dataset.splits.values()) == 500
     assert dataset.summary()["positive_rate"]["train"] == pytest.approx(0.25, abs=0.02)
 
 

@@ -36,7 +36,7 @@ def numbered_split(folder, sizes, block_rows):
             row_group_size=block_rows,
         )
         files.append((f"{index}.parquet", int(size)))
-    return EncodedSplit(files, block_rows, int(sum(sizes)), 0, 0, 0)
+    return EncodedSplit(files, block_rows, int(sum(sizes)))
 
 
 def steps_of(folder, split, rank, ranks, batch_size, seed=(0,), room=0, skipped=0):
@@ -123,7 +123,7 @@ def test_batches_hold_each_rows_own_ids_and_weights_for_every_kind(prepared, wor
     )
     for batch in loader.batches(333, (seed, 1)):
         expected = encoded.take(batch.row_keys.numpy())
-        assert batch.labels.tolist() == expected["label"].to_pylist()
+        assert batch.labels[:, 0].tolist() == expected["label"].to_pylist()
         for name, found in batch.features.to_dict().items():
             size = dataset.schema.table_of[name].num_embeddings
             bags, totals = Bags.of(expected[f"field/{name}"], size), np.zeros((len(expected), size))
@@ -171,7 +171,7 @@ def test_the_cache_is_reused_until_input_or_settings_change(prepared, tmp_path):
     before = path.stat()
     path.write_text("label,site\n" + "1,a\n1,b\n0,a\n" * 100)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert sum(split.positives for split in prepared(path, cache).splits.values()) == 200
+    assert sum(split.tasks[0].positives for split in prepared(path, cache).splits.values()) == 200
 
 
 def test_frozen_encoders_encode_only_the_new_partition(prepared, tmp_path):
@@ -205,9 +205,10 @@ def test_a_failed_encoding_leaves_nothing_in_the_cache(prepared, tmp_path):
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
 
 
+@pytest.mark.slow
 def test_peak_memory_does_not_follow_the_size_of_the_input(tmp_path):
     peaks = []
-    for rows in (500_000, 2_000_000):
+    for rows in (2_000_000, 6_000_000):
         (folder := tmp_path / str(rows)).mkdir()
         measured = prepare_and_train(folder, "model.hidden=[8]", "device=cpu", rows=rows, ids=12, numbers=4)
         peaks.append({job: peak for job, (_, peak) in measured.items()})

@@ -76,6 +76,7 @@ def test_two_machines_select_and_score_as_one_does(machines, run, clicks, tmp_pa
     assert scores_in(tmp_path / "s2") == pytest.approx(scores_in(tmp_path / "s1"), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_machine_that_vanishes_without_a_word_ends_the_job(machines, clicks, tmp_path):
     keys = ["train", f"data.path={clicks}", "train.epochs=9999", "train.patience=9999", f"out={tmp_path}/run"]
     jobs = [machines(node, *keys) for node in (0, 1)]

@@ -16,6 +16,7 @@ from tests.helpers import (
     result_of,
     scores_in,
     shell,
+    slow,
     splits_of,
     weights_of,
     write,
@@ -68,7 +69,7 @@ def test_one_two_and_three_ranks_train_the_same_model(data, tmp_path):
     )
 
 
-@pytest.mark.parametrize("selector", ["elimination", "autofield"])
+@pytest.mark.parametrize("selector", ["elimination", slow("autofield")])
 def test_one_and_two_ranks_choose_the_same_cut(run, data, tmp_path, selector):
     keys = [
         *splits_of(data),
@@ -160,7 +161,7 @@ def test_every_sharding_type_trains_the_same_model_on_two_ranks(run, data, tmp_p
         np.testing.assert_allclose(tensor, fused[name], atol=2e-4, rtol=1e-3, err_msg=name)
 
 
-@pytest.mark.parametrize("model", ["sasrec", "manas", "manas_paper"])
+@pytest.mark.parametrize("model", [slow("sasrec"), "manas", slow("manas_paper")])
 def test_next_item_models_train_on_two_ranks_through_their_components(run, log, tmp_path, model):
     keys = [f"data.path={log}", f"model={model}", *SMALL_SEQUENCE, *EXACT, "device=cpu", "train.batch_size=513"]
     one = run("manas", *keys, out=tmp_path / "one")

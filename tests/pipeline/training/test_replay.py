@@ -18,7 +18,7 @@ from fieldcut.pipeline.clicks.budgeting import plan_budget
 from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.clicks.holdout import Holdout
 from fieldcut.pipeline.clicks.learner import ClickLearner
-from fieldcut.pipeline.clicks.search import make_probes
+from fieldcut.pipeline.clicks.search import start_search
 from fieldcut.pipeline.runtime.memory import Needs
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training import replay
@@ -61,17 +61,14 @@ def trained(request, dataset, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(replay, "is_available", lambda device: replayed)
             learner = ClickLearner(dataset, dataset.lanes("train", world, 2**26), schema, job, 0, world, Needs())
-            valid, selector = Holdout(dataset, "valid", world, 2**26), None
+            valid, search = Holdout(dataset, "valid", world, 2**26), None
             if any(key.startswith("selection=") for key in keys):
-                selector = SELECTORS[job.selection.name](
-                    costs, budget, STEPS, 0, world.device, **job.selection.options()
-                )
-            probes = make_probes(learner, valid)
-            for _ in learner.steps(STEPS, selector):
-                if selector:
-                    selector.after_step(probes)
+                search = start_search(learner, valid, costs, budget, STEPS, job.selection)
+            for _ in learner.steps(STEPS):
+                if search:
+                    search.step(learner.last_batch)
             weights = [tile.open() for tile in learner.network.weights()]
-            weights += [selector.keep_probabilities()] if selector else []
+            weights += [search.selector.keep_probabilities()] if search else []
             scores = valid.scorer(learner.network)()
         return torch.cat([each.flatten() for each in weights]).cpu().numpy(), scores, learner.replayed_steps
 

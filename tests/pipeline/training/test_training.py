@@ -12,13 +12,12 @@ from fieldcut.pipeline.clicks.budgeting import plan_budget
 from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.clicks.holdout import Holdout
 from fieldcut.pipeline.clicks.learner import ClickLearner
-from fieldcut.pipeline.clicks.search import make_probes
+from fieldcut.pipeline.clicks.search import start_search
 from fieldcut.pipeline.data.fields.encode import Bags
 from fieldcut.pipeline.data.stream.batches import Loader
 from fieldcut.pipeline.runtime.memory import Needs
 from fieldcut.pipeline.serving.features import jagged
 from fieldcut.pipeline.training.loop import checked
-from fieldcut.selection.registry import SELECTORS
 from tests.helpers import QUICK, cycle, labelled, scores_in, splits_of, write
 
 
@@ -52,17 +51,17 @@ def whole_state(learner):
 @pytest.mark.parametrize("name", ["autofield", "elimination"])
 def test_a_controller_step_leaves_the_model_bit_for_bit(name, prepared, clicks, learner_for, world):
     dataset = prepared(clicks)
-    job = compose_job("select", ["budget.memory=20%"])
+    job = compose_job("select", ["budget.memory=20%", f"selection={name}"])
     _, costs, budget = plan_budget(dataset, job.budget, job.model)
     learner = learner_for(dataset, "model.batch_norm=true")
-    selector = SELECTORS[name](costs, budget, 12, 0, world.device)
-    probes, untouched = make_probes(learner, Holdout(dataset, "valid", world, 0)), selector.keep_probabilities()
+    search = start_search(learner, Holdout(dataset, "valid", world, 0), costs, budget, 12, job.selection)
+    untouched = search.selector.keep_probabilities()
     assert any("running_mean" in key for key in learner.network.model.state_dict())
-    for _ in learner.steps(12, selector):
+    for _ in learner.steps(12):
         before = whole_state(learner)
-        selector.after_step(probes)
+        search.step(learner.last_batch)
         assert all(map(torch.equal, before, whole_state(learner)))
-    assert not torch.equal(selector.keep_probabilities(), untouched)
+    assert not torch.equal(search.selector.keep_probabilities(), untouched)
 
 
 def test_one_update_has_the_configured_size_in_every_table(prepared, tmp_path, learner_for):

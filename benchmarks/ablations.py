@@ -1,0 +1,72 @@
+"""The default search without each of its corrections. Usage: python -m benchmarks.ablations DATA [SEEDS [WITHOUT ...]]
+
+DATA is a shared split, `planted` or `tangled`. Real data is judged on validation rows.
+"""
+
+import sys
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import numpy as np
+
+from benchmarks.harness import WORK, Bench, given_splits
+from benchmarks.rare_clicks import RareClicks
+from benchmarks.selection import planted_bench, shortfalls, top
+from fieldcut.selection.elimination.counted import Counted
+
+SMALL_MODEL = "model.hidden=[64,32]"
+WITHOUT = {
+    "nothing": {},
+    "random_gates": {"schedule.Elimination.gate_values": lambda self, _: self._keep_rates(0.5).ceil()[None]},
+    "controller": {"controller._MIN_RISK": 1},
+    "counted": {"round.Counted": lambda *_: Counted()},
+    "holding": {f"{module}.holding_share": lambda *_: 1.0 for module in ("round", "counted")},
+    "trying": {"round.Round._try": lambda self, bids: self._tried.setdefault(_moves(bids), _as_priced(bids))},
+    "pairs": {"pairs.PairCounts.gains": lambda _: {}},
+    "overlap": {"schedule.overlaps": lambda _: {}},
+    "returns": {"returns._BENCH": 0},
+}
+
+
+def _moves(bids):
+    return tuple(bid.move for bid in bids)
+
+
+def _as_priced(bids):
+    return sum(bid.change for bid in bids), 0.0
+
+
+def measure_of(data):
+    """From a seed to a few figures."""
+    if data == "planted":
+
+        def found(seed):
+            bench, count_found = planted_bench(50_000, 100, seed, SMALL_MODEL)
+            return [count_found(top(*bench.search("budget.fields=10")[:2], 10).fields)]
+
+        return found
+    if data == "tangled":
+        clicks = RareClicks(WORK, 500_000, click_rate=0.08, tangled=True)
+        bench = Bench(*clicks.keys, "train.epochs=1", SMALL_MODEL)
+        return lambda seed: shortfalls(clicks, *bench.search("budget.fields=10", seed=seed)[:2])
+    bench = Bench(*given_splits(data), SMALL_MODEL)
+
+    def aucs(seed):
+        search, costs, _ = bench.search("budget.fields=4", seed=seed)
+        return [bench.auc(top(search, costs, count), "valid", [0]) for count in (4, 8, 16)]
+
+    return aucs
+
+
+def main(data, seeds=3, *names):
+    measure = measure_of(data)
+    for name in names or WITHOUT:
+        with ExitStack() as patches:
+            for target, stand_in in WITHOUT[name].items():
+                patches.enter_context(patch(f"fieldcut.selection.elimination.{target}", stand_in))
+            figures = np.array([measure(seed) for seed in range(int(seeds))])
+        print(f"{data} without {name}: {figures.mean(0).round(4)}, by seed {figures.round(4).tolist()}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
