@@ -9,12 +9,10 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.harness import WORK, Bench, given_splits
-from benchmarks.rare_clicks import RareClicks
-from benchmarks.selection import planted_bench, shortfalls, top
+from benchmarks.harness import Bench, given_splits
+from benchmarks.selection import SMALL_MODEL, planted_bench, shortfalls, small_tangled, top
 from fieldcut.selection.elimination.counted import Counted
 
-SMALL_MODEL = "model.hidden=[64,32]"
 WITHOUT = {
     "nothing": {},
     "random_gates": {"schedule.Elimination.gate_values": lambda self, _: self._keep_rates(0.5).ceil()[None]},
@@ -46,8 +44,7 @@ def measure_of(data):
 
         return found
     if data == "tangled":
-        clicks = RareClicks(WORK, 500_000, click_rate=0.08, tangled=True)
-        bench = Bench(*clicks.keys, "train.epochs=1", SMALL_MODEL)
+        clicks, bench = small_tangled()
         return lambda seed: shortfalls(clicks, *bench.search("budget.fields=10", seed=seed)[:2])
     bench = Bench(*given_splits(data), SMALL_MODEL)
 

@@ -1,4 +1,4 @@
-"""How good the chosen cuts are. Usage: python -m benchmarks.selection memory DATA|planted|wide|rare [KIND]"""
+"""How good the chosen cuts are. Usage: python -m benchmarks.selection memory DATA|planted|wide|rare [KIND]|rivals"""
 
 import sys
 
@@ -8,9 +8,13 @@ import pyarrow.parquet as pq
 from benchmarks.harness import WORK, Bench, given_splits
 from benchmarks.planted import planted_rows, recovered
 from benchmarks.rare_clicks import RareClicks
+from fieldcut.pipeline.serving.scorer import Scorer
 from fieldcut.selection.budget import Budget
+from fieldcut.selection.registry import SELECTORS
 from fieldcut.selection.sizes import smallest_type
 from fieldcut.selection.tables import Cut
+
+SMALL_MODEL = "model.hidden=[64,32]"
 
 
 def top(search, costs, count):
@@ -77,13 +81,26 @@ def shortfalls(clicks, search, costs):
     return [clicks.auc_with(clicks.best(n)) - clicks.auc_with(top(search, costs, n).fields) for n in (10, 20, 30, 50)]
 
 
-def rare(kind="plain", *selectors):
+def rare(kind="plain"):
     clicks = RareClicks(WORK, tangled=kind == "tangled")
     bench = Bench(*clicks.keys, "train.epochs=1")
-    for name in selectors or ["elimination"]:
-        search, costs, ratio = bench.search(f"selection={name}", "budget.fields=10")
-        print(f"{name}: {np.round(shortfalls(clicks, search, costs), 4)} short, {ratio:.2f} trainings", flush=True)
-    print(f"The full model: {bench.auc(seeds=[0]):.4f}")
+    model = bench.trials.get(bench.dataset.schema, 0, "", with_model=True).folder / "model"
+    search, costs, ratio = bench.search("budget.fields=10")
+    print(f"{kind}: {np.round(shortfalls(clicks, search, costs), 4)} short; the search took {ratio:.2f} trainings")
+    scores = Scorer(model.path).score(pq.read_table(clicks.folder / "test.parquet"))
+    print(f"The model: {clicks.auc(scores):.4f}; the sum of shrunk effects: {clicks.auc_with(costs.fields):.4f}")
+
+
+def small_tangled():
+    clicks = RareClicks(WORK, 500_000, click_rate=0.08, tangled=True)
+    return clicks, Bench(*clicks.keys, "train.epochs=1", SMALL_MODEL)
+
+
+def rivals(*names):
+    clicks, bench = small_tangled()
+    for name in names or SELECTORS:
+        found = bench.search(f"selection={name}", "budget.fields=10")[:2]
+        print(f"{name}: {np.round(shortfalls(clicks, *found), 4)} short", flush=True)
 
 
 def planted(first=0):
@@ -99,4 +116,4 @@ def wide():
 
 
 if __name__ == "__main__":
-    {job.__name__: job for job in (memory, planted, wide, rare)}[sys.argv[1]](*sys.argv[2:])
+    {job.__name__: job for job in (memory, planted, wide, rare, rivals)}[sys.argv[1]](*sys.argv[2:])

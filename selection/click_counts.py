@@ -14,7 +14,7 @@ from fieldcut.selection.ranks import sum_over_ranks
 from fieldcut.selection.rows import Items, Rows
 
 # For all fields and tasks together. Past its share of them, a field's ids share their counts.
-MOST_COUNTS = 2**22
+MOST_COUNTS = 2**21
 # The variances that a field's effects may have, all equally likely beforehand.
 _VARIANCES = torch.logspace(-7, 1, 25).tolist()
 
@@ -100,9 +100,8 @@ class ClickCounts:
         by_slot, variances = [], []
         for start, stop in itertools.pairwise(self._slots.edges):
             own_clicks, own_weights, excess = self._sums[:, :, start:stop].mT
-            exposure = own_weights + excess
-            effects = _shrunk((own_clicks - rates * own_weights) / noise, exposure * spread / noise).nan_to_num()
-            by_slot.append(effects.float())
+            exposure, surplus = (own_weights + excess).float(), ((own_clicks - rates * own_weights) / noise).float()
+            by_slot.append(effects := _shrunk(surplus, exposure * (spread / noise).float()).nan_to_num())
             variances.append(((exposure * effects**2).sum(0) / weight).nan_to_num())
         return Effects(self._slots, torch.cat(by_slot), torch.stack(variances), float((weight / noise).nan_to_num()[0]))
 

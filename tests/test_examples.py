@@ -28,6 +28,7 @@ def test_a_ranker_in_the_train_pipeline_keeps_exactly_its_planted_fields():
     }
 
 
+@pytest.mark.slow
 def test_torchrecs_dlrm_is_cut_in_its_own_loop_on_two_ranks_and_judged(run, tmp_path):
     printed = on_two_ranks("examples/own_loop.py", tmp_path)
     assert [line.split(":")[0] for line in printed.splitlines() if line.startswith(("= ", "- "))] == [
@@ -40,6 +41,7 @@ def test_torchrecs_dlrm_is_cut_in_its_own_loop_on_two_ranks_and_judged(run, tmp_
     assert (tmp_path / "verdict/report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_users_model_and_config_folder_plug_in_and_load_only_when_allowed(clicks, tmp_path):
     home, model = ROOT / "examples/own_model", tmp_path / "run/model"
     keys = [f"data.path={clicks}", "budget.fields=6", "verdict.seeds=1", "train.epochs=3", "model.options.hidden=24"]
@@ -53,6 +55,7 @@ def test_a_users_model_and_config_folder_plug_in_and_load_only_when_allowed(clic
     assert len(scores_in(tmp_path / "s")) == 12_000
 
 
+@pytest.mark.slow
 def test_multirun_checks_every_run_first_and_numbers_their_folders(clicks, tmp_path):
     keys = [f"data.path={clicks}", "train.epochs=1", f"out={tmp_path}/sweep"]
     assert "model.dropout=2" in shell("fieldcut", "train", "-m", *keys, "model.dropout=0.1,2", check=False).stderr

@@ -33,7 +33,7 @@ _TRACED_ROWS = 16
 _DENSE_COPIES = 9
 _UNKNOWN_ROWS = 10**9
 # Three sums in double precision, and the temporaries of shrinking them.
-_BYTES_PER_COUNT = 64
+_BYTES_PER_COUNT = 48
 # An allocator keeps freed blocks that fit no later request. Large ones it gives back.
 _MOST_SLACK = 176 * MIB
 

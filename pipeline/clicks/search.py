@@ -73,7 +73,8 @@ def start_search(
     """The learner's steps pass through its gates from now on."""
     size, probed = max(learner.batch_size, 1024), probed_rows(len(valid))
     validation = valid.loader(learner.network).batches(size, stop=probed)
-    more = valid.loader(learner.network).batches(size, skipped=-(-probed // size), stop=search_rows(len(valid)))
+    skipped, seen = -(-probed // size), search_rows(len(valid))
+    more = valid.loader(learner.network).batches(size, skipped=skipped, stop=seen) if skipped * size < seen else ()
     training = learner.plain_batches(steps * learner.batch_size)
     how = steps, budget, settings.name, learner.seed
     return FieldSearch.wired(_Wiring(learner), costs, validation, training, more, *how, **settings.options())

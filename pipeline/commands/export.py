@@ -82,7 +82,9 @@ def _write(formats: list[str], original: Scorer, folder: Location) -> None:
 def _free_tables(original: Scorer) -> None:
     """To make room for the other forms. Dropping the scorer would not do, since torch's exporter holds on to it."""
     for shard in original.network.tables.shards:
-        shard.weights.untyped_storage().resize_(0)
+        # The exporter pins the smallest tables, by viewing them through NumPy.
+        if (storage := shard.weights.untyped_storage()).resizable():
+            storage.resize_(0)
 
 
 def _scorer(form: str, folder: Location, stored: StoredModel, job: ExportJob) -> Score:

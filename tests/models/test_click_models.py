@@ -10,7 +10,7 @@ from torchrec import KeyedTensor
 from fieldcut import FieldcutError
 from fieldcut.configs.derived import named_settings
 from fieldcut.models.interactions import WIDE_GAIN, pair_gain
-from fieldcut.models.registry import MODELS
+from fieldcut.models.registry import MODELS, build_model
 from fieldcut.selection.gates import FieldGates
 from tests.helpers import table
 
@@ -20,13 +20,12 @@ ROWS = 5
 class Case:
     """A model with random weights, and random embeddings for it. `fields` are padded to one width."""
 
-    def __init__(self, name, widths):
+    def __init__(self, name, widths, tasks=1):
         torch.manual_seed(0)
         self.names = [f"f{index}" for index in range(len(widths))]
         tables = [table(f"t{field}", 9, field, width=width) for field, width in zip(self.names, widths, strict=True)]
         tables += [table(f"w{field}", 9, field, width=4) for field in self.names] * MODELS[name].wide
-        options = {key: value for key, value in vars(named_settings("model", name)).items() if key != "name"}
-        self.model = MODELS[name](tables, **options).eval()
+        self.model = build_model(vars(named_settings("model", name)), tables, tasks).eval()
         for parameter in self.model.parameters():
             parameter.data += 0.05 * torch.randn_like(parameter)
         self.parts = [torch.randn(ROWS, each.embedding_dim) for each in tables]
@@ -82,7 +81,16 @@ def dlrm(case):
     return case.model.logit(case.model.top(torch.cat(inputs, 1)))
 
 
+def mmoe(case):
+    experts, gates = [expert(case.joined) for expert in case.model.experts], case.model.gates(case.joined)
+    logits = []
+    for head, own in zip(case.model.heads, gates.split(len(experts), dim=1), strict=True):
+        logits.append(head(sum(share[:, None] * each for share, each in zip(own.softmax(1).T, experts, strict=True))))
+    return torch.stack(logits, 1)
+
+
 EQUATIONS = {
+    "mmoe": mmoe,
     "mlp": lambda case: case.deep(),
     "fm": lambda case: case.model.bias + case.linear + pairs(case),
     "wide_deep": lambda case: case.linear + case.deep(),
@@ -98,7 +106,7 @@ EQUATIONS = {
 @pytest.mark.parametrize("widths", [[8], [8, 8, 8], [4, 16, 8, 4]], ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_computes_its_equation(name, widths):
-    case = Case(name, widths)
+    case = Case(name, widths, tasks=1 + (name == "mmoe"))
     torch.testing.assert_close(case.model(case.pooled), EQUATIONS[name](case), atol=1e-4, rtol=1e-4)
 
 
@@ -118,7 +126,7 @@ def test_a_rank_with_no_row_can_take_a_step_in_bf16(name):
     with torch.autocast("cpu", torch.bfloat16):
         logits = case.model.train()(KeyedTensor(case.pooled.keys(), case.pooled.length_per_key(), values))
     logits.sum().backward()
-    assert (logits.shape, logits.dtype) == ((0,), torch.float32)
+    assert (len(logits), logits.dtype) == (0, torch.float32)
     assert all(parameter.grad is not None for parameter in case.model.parameters())
 
 

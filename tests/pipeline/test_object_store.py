@@ -56,6 +56,7 @@ def test_a_whole_job_and_its_scores_keep_no_key(run, s3, capsys):
     assert "hidden-secret" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_training_resumes_from_a_checkpoint_there(run, s3, tmp_path, monkeypatch, capsys):
     url, _ = s3
     keys = ["train", f"data.path={url('clicks')}", *QUICK]

@@ -95,6 +95,37 @@ def test_a_trained_model_is_ranked_unchanged_and_its_weights_carry_over():
     torch.testing.assert_close(small.eval()(features), model.eval().layers(pooled))
 
 
+class TwoTowers(nn.Module):
+    """Both collections have tables of the same names."""
+
+    def __init__(self, left, right):
+        super().__init__()
+        self.left, self.right = Model(left), Model(right)
+
+    def forward(self, features):
+        return self.left(features) + self.right(features)
+
+
+def test_a_field_in_two_collections_has_one_gate_and_both_lose_it():
+    model = TwoTowers(TABLES, TABLES[:2])
+    search = FieldSearch(
+        model, None, batches(6), lambda model, batch: model(batch[0]), lambda batch: batch[1], 60, training=batches(20)
+    )
+    train(model, search)
+    curve = search.finish()
+    pruned = curve.prune(fields=2)
+    assert curve.points[0].totals["lookups"] == 7 and len(curve.points) == 4
+    assert {path: [table.feature_names for table in own] for path, own in pruned.collections.items()} == {
+        "left.tables": [["item"], ["site"]],
+        "right.tables": [["item"]],
+    }
+    small = TwoTowers(*pruned.collections.values())
+    carry_tables(model, small)
+    for side in ("left", "right"):
+        before, after = (getattr(each, side).tables.embedding_bags["catalogue"].weight for each in (model, small))
+        assert torch.equal(before, after)
+
+
 def test_mistakes_are_named():
     with pytest.raises(FieldcutError, match="no embedding collection"):
         FieldSearch(nn.Linear(2, 1), None, [], None, None, 1)

@@ -44,7 +44,7 @@ def test_train_and_predict_components_take_awkward_paths(clicks, tmp_path):
     assert len(scores_in(folder / "s")) == 12_000
 
 
-@pytest.mark.parametrize("mistake", ["budget.field=3", "data.label=nope", "data.path=nowhere.parquet"])
+@pytest.mark.parametrize("mistake", ["budget.field=3", "data.label=nope", slow("data.path=nowhere.parquet")])
 def test_a_failure_gives_one_message_and_a_non_zero_exit(clicks, tmp_path, mistake):
     keys = [f"data.path={clicks}", "workers=2", "device=cpu", f"out={tmp_path}", mistake]
     done = shell(*TORCHX, "torchx_components/autofield.py", *keys, check=False)
@@ -85,7 +85,7 @@ def test_a_job_listens_on_loopback_holds_its_folder_and_ends_on_ctrl_c(clicks, t
         assert_all_end(processes)
 
 
-@pytest.mark.parametrize("victim", ["scheduler", slow("agent"), "worker"])
+@pytest.mark.parametrize("victim", [slow("scheduler"), slow("agent"), "worker"])
 def test_killing_any_process_ends_them_all(clicks, tmp_path, victim):
     with training(clicks, tmp_path) as (job, processes, _):
         {"scheduler": job, "agent": processes[0], "worker": processes[-1]}[victim].kill()

@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import psutil
+import pytest
 import yaml
 
 from tests.helpers import QUICK, model_id, shell, wait_for
@@ -38,6 +39,7 @@ def test_a_request_has_a_gpu_unless_the_job_is_for_cpus():
     assert gpus == ["1", None]
 
 
+@pytest.mark.slow
 def test_slurms_script_asks_for_a_retry_when_a_worker_dies_and_the_retry_resumes(run, clicks, tmp_path):
     """TorchX's own batch script runs, with stand-ins for Slurm's two commands."""
     keys = [f"data.path={clicks}", *QUICK, "train.epochs=20", "train.patience=99", "device=cpu"]

@@ -41,6 +41,7 @@ def test_a_model_learns_the_generated_log(name, learner_for, world):
     assert evaluate(learner.network, dataset.lanes("valid", world), full=False)["sampled"]["hr@10"] > 0.2
 
 
+@pytest.mark.slow
 def test_the_papers_model_learns_beauty_in_an_epoch(shared, learner_for, world):
     beauty = [f"data.path={shared}/amazon-beauty/interactions.parquet", "data.order=position", "data.protocol=authors"]
     learner, dataset = learner_for("model=manas_paper", *beauty, "model.width=64")
@@ -121,6 +122,7 @@ def test_each_command_names_the_other_for_its_model(run, trained, log, tmp_path)
         run("predict", model_dir=trained[0], input=log, output=tmp_path / "scores")
 
 
+@pytest.mark.slow
 def test_the_studies_share_their_trainings(run, tmp_path, capsys):
     path = write(tmp_path / "log.parquet", demo_log(200))
     keys = [

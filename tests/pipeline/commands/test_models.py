@@ -20,12 +20,13 @@ from fieldcut.pipeline.runtime.memory import Needs
 from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.selection.registry import SELECTORS
 from fieldcut.selection.tables import load_tables
-from tests.helpers import QUICK, scores_in, write
+from tests.helpers import QUICK, scores_in, slow, write
 
 SHORT = ("train.epochs=3", "train.tensorboard=false")
+EVERY_MODEL = [name if name in ("mlp", "deepfm", "dlrm", "mmoe") else slow(name) for name in MODELS]
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", EVERY_MODEL)
 def test_a_model_is_searched_pruned_saved_and_used(model, run, clicks, tmp_path):
     keys = ["budget.memory=20%", "budget.fields=8", "verdict.seeds=1", "data.fields.site.width=6", "selection.pace=0.5"]
     result = run("select", f"data.path={clicks}", f"model={model}", *SHORT, *keys, out=tmp_path / "run")
@@ -41,7 +42,7 @@ def test_a_model_is_searched_pruned_saved_and_used(model, run, clicks, tmp_path)
     assert roc_auc_score(rows["label"], scores_in(tmp_path / "scores.parquet")) > 0.74
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", EVERY_MODEL)
 def test_every_selector_orders_every_field_of_a_model(model, prepared, tmp_path, world):
     dataset = prepared(write(tmp_path / "rows.parquet", demo_rows(600).select(["label", "ad", "price", "device"])))
     job = compose_job("select", [f"model={model}", "budget.fields=1"])

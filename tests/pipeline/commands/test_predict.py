@@ -11,7 +11,7 @@ import pytest
 
 from fieldcut import FieldcutError
 from fieldcut.pipeline.serving.scorer import Scorer
-from tests.helpers import QUICK, model_id, scores_in, shell, write
+from tests.helpers import QUICK, model_id, scores_in, shell, slow, write
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,7 @@ def test_a_corrupt_part_leaves_no_output_and_the_finished_parts_are_kept(run, mo
     assert "Kept 1 finished parts of 3" in capsys.readouterr().out and len(scores_in(tmp_path / "scores")) == 12_000
 
 
-@pytest.mark.parametrize("sharded", ["true", "false"])
+@pytest.mark.parametrize("sharded", ["true", slow("false")])
 def test_three_workers_give_the_scores_of_one(run, model, days, tmp_path, sharded):
     keys = [f"model_dir={model}", f"input={days}", f"sharded={sharded}", "device=cpu"]
     run("predict", *keys, output=tmp_path / "one")

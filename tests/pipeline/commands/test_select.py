@@ -15,7 +15,7 @@ from benchmarks.planted import planted_rows, recovered
 from fieldcut import FieldcutError
 from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.selection.tables import embedding_bytes, load_tables
-from tests.helpers import QUICK, contents, scores_in, splits_of, write
+from tests.helpers import QUICK, contents, scores_in, slow, splits_of, write
 
 SEARCH_ONLY = ("verdict.seeds=0", "train.tensorboard=false")
 
@@ -121,7 +121,7 @@ def test_test_rows_influence_no_choice(run, data, tmp_path):
     assert first["pruned"]["auc"] == pytest.approx(1 - second["pruned"]["auc"])
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, slow(1)])
 def test_the_search_keeps_pairs_and_one_of_two_copies_and_drops_noise(run, tmp_path, seed):
     rows, needed = planted_rows(60_000, fields=24, useful=6, seed=seed)
     path = write(tmp_path / "rows.parquet", rows)

@@ -54,6 +54,7 @@ def test_eight_fields_with_markup_in_their_names(run, open_report, tmp_path, cap
     assert {"Estimated by the search", "Retrained, test rows", "Chosen cut"} <= set(legend)
 
 
+@pytest.mark.slow
 def test_a_thousand_fields(run, open_report, tmp_path):
     rows, _ = planted_rows(3000, fields=1000, useful=4, seed=0)
     keys = [f"data.path={write(tmp_path / 'rows.parquet', rows)}", "data.width=4", "selection.epochs=1"]

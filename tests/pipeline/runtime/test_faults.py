@@ -23,6 +23,7 @@ def start(*words):
     return psutil.Popen(["fieldcut", *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments_ends_in_the_unbroken_model(clicks, tmp_path):
     keys = [f"data.path={clicks}", *QUICK, *LONG, f"train.epochs={3 * KILLS}", "budget.fields=4", "verdict.seeds=2"]
     shell("fieldcut", "select", *keys, f"out={tmp_path}/unbroken")
@@ -47,7 +48,7 @@ def test_sigkill_at_random_moments_ends_in_the_unbroken_model(clicks, tmp_path):
 def test_sigterm_saves_and_the_checkpoint_goes_from_two_ranks_to_one_and_back(run, clicks, tmp_path):
     keys = [f"data.path={clicks}", *QUICK, *EXACT, *LONG, "sharding.column_wise=[ad]", "sharding.data_parallel=[site]"]
     keys += ["sharding.row_wise=[session,position]"]
-    keys += ["train.tensorboard=true", "train.learning_rate=0.0003", "train.table_learning_rate=0.1", "train.epochs=20"]
+    keys += ["train.tensorboard=true", "train.learning_rate=0.0003", "train.table_learning_rate=0.1", "train.epochs=10"]
     run("train", *keys, out=tmp_path / "unbroken")
     folder, steps = tmp_path / "stopped", [""]
     for boards, workers in enumerate((2, 1), 1):
@@ -77,6 +78,7 @@ def small_disk(tmp_path):
     shell("umount", "--lazy", disk)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_the_job_goes_on_once_there_is_room(run, clicks, small_disk, tmp_path):
     keys = [f"data.path={clicks}", *QUICK, "train.epochs=4", "checkpoint_seconds=0.01", "device=cpu"]
     failed = shell("fieldcut", "train", *keys, f"out={small_disk}/run", check=False)

@@ -55,6 +55,7 @@ def finish(jobs):
     return [(job.communicate(timeout=200)[0], job.returncode) for job in jobs]
 
 
+@pytest.mark.slow
 def test_two_machines_select_and_score_as_one_does(machines, run, clicks, tmp_path):
     keys = [f"data.path={clicks}", *QUICK, *EXACT, "train.epochs=1", "budget.fields=3", "verdict.seeds=1"]
     keys += ["selection.epochs=1", "selection.pace=0.5"]

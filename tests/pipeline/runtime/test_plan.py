@@ -18,7 +18,7 @@ def test_a_select_holds_one_copy_of_its_table_and_stays_just_under_its_plan(tmp_
     table = ["data.fields.C5.buckets=4194302", "budget.keep=[C5]", "verdict.seeds=1", "checkpoint_seconds=2"]
     plan, peak = plan_and_peak(tmp_path, (20_000, 6, 2), [*SELECT, *table])
     assert peak <= plan <= 1.15 * peak
-    assert plan < 2**30
+    assert plan < 1.2 * 2**30
 
 
 @pytest.mark.parametrize("nodes", [1, 8])

@@ -94,6 +94,7 @@ def test_with_batch_norm_the_saved_model_is_the_one_that_every_rank_judged(run, 
     assert saved == pytest.approx(result_of(tmp_path / "run")["test"]["logloss"], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_rank_may_hold_no_table_and_get_no_row(data, tmp_path):
     keys = [
         *splits_of(data),

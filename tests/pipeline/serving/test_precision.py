@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.serving.scorer import Scorer
 from fieldcut.selection.tables import embedding_bytes, load_tables
-from tests.helpers import QUICK, scores_in, shell, splits_of, weights_of, write
+from tests.helpers import QUICK, scores_in, shell, slow, splits_of, weights_of, write
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,9 @@ def splits(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("precision", "types"), [("fp32", {"FP32"}), ("fp16", {"FP16"}), ("int8", {"FP16", "INT8"})])
+@pytest.mark.parametrize(
+    ("precision", "types"), [slow("fp32", {"FP32"}), ("fp16", {"FP16"}), ("int8", {"FP16", "INT8"})]
+)
 def test_what_is_judged_is_what_is_served_within_the_budget(run, splits, tmp_path, precision, types):
     keys = ["budget.memory=5%", f"budget.precision={precision}", "verdict.seeds=1", "selection.pace=0.3"]
     result, model = run("select", *splits_of(splits), *QUICK, *keys, out=tmp_path / "run"), tmp_path / "run/model"

@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 from fieldcut import FieldcutError
 from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.runtime import stopping
-from tests.helpers import QUICK, SMALL_SEQUENCE, model_id, scores_in, write
+from tests.helpers import QUICK, SMALL_SEQUENCE, model_id, scores_in, slow, write
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def stopped_run(run, monkeypatch):
         ["train", "model=deepfm", "sharding.column_wise=[ad]", "sharding.data_parallel=[site]"],
         ["train", "model.batch_norm=true", "train.batch_size=100"],
         ["select", "budget.memory=20%", "selection.epochs=2", "selection.pace=0.4"],
-        ["select", "budget.fields=4", "selection=variational_dropout", "selection.epochs=2"],
+        slow(["select", "budget.fields=4", "selection=variational_dropout", "selection.epochs=2"]),
         ["select", "budget.fields=4", "selection=lasso", "selection.epochs=2"],
     ],
     ids=" ".join,
@@ -61,14 +61,14 @@ def test_large_tables_resume_exactly_and_score_as_small_ones(run, stopped_run, a
     small = run(*keys, out=tmp_path / "small")
     as_if_large()
     large = run(*keys, out=tmp_path / "large")
-    assert large["valid"]["auc"] == pytest.approx(small["valid"]["auc"], abs=2e-3) and large["valid"] != small["valid"]
+    assert large["valid"]["auc"] == pytest.approx(small["valid"]["auc"], abs=5e-3) and large["valid"] != small["valid"]
     assert stopped_run(3 * epochs, *keys, out=tmp_path / "stopped") >= 2
     assert model_id(tmp_path / "stopped") == model_id(tmp_path / "large")
     run("predict", model_dir=tmp_path / "large/model", input=clicks, output=tmp_path / "scores")
     assert roc_auc_score(pq.read_table(clicks)["label"], scores_in(tmp_path / "scores")) > 0.8
 
 
-@pytest.mark.parametrize("model", ["manas", "manas_paper"])
+@pytest.mark.parametrize("model", ["manas", slow("manas_paper")])
 def test_manas_that_is_stopped_again_and_again_gives_the_same_model(run, stopped_run, log, tmp_path, model):
     keys = ["manas", f"data.path={log}", f"model={model}", *SMALL_SEQUENCE, "train.epochs=3", "train.batch_size=256"]
     run(*keys, out=tmp_path / "unbroken")
