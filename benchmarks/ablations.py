@@ -1,6 +1,6 @@
 """The default search without each of its corrections. Usage: python -m benchmarks.ablations DATA [SEEDS [WITHOUT ...]]
 
-DATA is a shared split, `planted` or `tangled`. Real data is judged on validation rows.
+DATA is a shared split, `tangled`, or one of PLANTED. Real data is judged on validation rows.
 """
 
 import sys
@@ -13,6 +13,8 @@ from benchmarks.harness import Bench, given_splits
 from benchmarks.selection import SMALL_MODEL, planted_bench, shortfalls, small_tangled, top
 from fieldcut.selection.elimination.counted import Counted
 
+# Rows, fields, and the ids of each field of the pair. With many, only the network can find it.
+PLANTED = {"planted": (50_000, 100, 4), "wide_pair": (200_000, 20, 40)}
 WITHOUT = {
     "nothing": {},
     "random_gates": {"schedule.Elimination.gate_values": lambda self, _: self._keep_rates(0.5).ceil()[None]},
@@ -36,10 +38,11 @@ def _as_priced(bids):
 
 def measure_of(data):
     """From a seed to a few figures."""
-    if data == "planted":
+    if data in PLANTED:
+        rows, fields, pair_ids = PLANTED[data]
 
         def found(seed):
-            bench, count_found = planted_bench(50_000, 100, seed, SMALL_MODEL)
+            bench, count_found = planted_bench(rows, fields, seed, SMALL_MODEL, pair_ids=pair_ids)
             return [count_found(top(*bench.search("budget.fields=10")[:2], 10).fields)]
 
         return found
@@ -47,10 +50,11 @@ def measure_of(data):
         clicks, bench = small_tangled()
         return lambda seed: shortfalls(clicks, *bench.search("budget.fields=10", seed=seed)[:2])
     bench = Bench(*given_splits(data), SMALL_MODEL)
+    counts = (4, 8, 16) if len(bench.dataset.schema.fields) > 16 else (2, 3, 4)
 
     def aucs(seed):
         search, costs, _ = bench.search("budget.fields=4", seed=seed)
-        return [bench.auc(top(search, costs, count), "valid", [0]) for count in (4, 8, 16)]
+        return [bench.auc(top(search, costs, count), "valid", [0]) for count in counts]
 
     return aucs
 
@@ -61,7 +65,7 @@ def main(data, seeds=3, *names):
         with ExitStack() as patches:
             for target, stand_in in WITHOUT[name].items():
                 patches.enter_context(patch(f"fieldcut.selection.elimination.{target}", stand_in))
-            figures = np.array([measure(seed) for seed in range(int(seeds))])
+            figures = np.array([measure(seed) for seed in range(int(seeds))], float)
         print(f"{data} without {name}: {figures.mean(0).round(4)}, by seed {figures.round(4).tolist()}", flush=True)
 
 

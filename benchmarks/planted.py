@@ -4,14 +4,14 @@ import numpy as np
 import pyarrow as pa
 
 
-def planted_rows(rows, fields, useful, seed):
+def planted_rows(rows, fields, useful, seed, pair_ids=4):
     """The rows, and the sets of fields that can each be satisfied by one member.
 
-    Among the `useful` signals, the first two help only together and the next two each have a copy.
-    The other fields are noise, with from 2 to 20,000 values.
+    Among the `useful` signals, the first two, of `pair_ids` values, help only together, and the next two each have
+    a copy. The other fields are noise, with from 2 to 20,000 values.
     """
     random = np.random.default_rng(seed)
-    left, right = random.integers(4, size=(2, rows))
+    left, right = random.integers(pair_ids, size=(2, rows))
     columns, needed = [left, right], [[0], [1]]
     logit = np.where(left % 2 == right % 2, 0.6, -0.6) - 1
     for signal in range(useful - 2):

@@ -60,10 +60,10 @@ def memory(data, precision="fp16", split="test", seeds=3):
             print(f"{share}, {name}: {bench.auc(cut, split, seeds):.4f}, {size}", flush=True)
 
 
-def planted_bench(rows, count, seed, *keys):
+def planted_bench(rows, count, seed, *keys, pair_ids=4):
     """With a function that says whether some fields are the planted ones."""
-    table, needed = planted_rows(rows, count, useful=10, seed=seed)
-    path = WORK / f"planted-{rows}-{count}-{seed}.parquet"
+    table, needed = planted_rows(rows, count, useful=10, seed=seed, pair_ids=pair_ids)
+    path = WORK / f"planted-{rows}-{count}-{pair_ids}-{seed}.parquet"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(table, path)
