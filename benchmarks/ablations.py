@@ -14,17 +14,15 @@ from benchmarks.selection import SMALL_MODEL, planted_bench, shortfalls, small_t
 from fieldcut.selection.elimination.counted import Counted
 
 # Rows, fields, and the ids of each field of the pair. With many, only the network can find it.
-PLANTED = {"planted": (50_000, 100, 4), "wide_pair": (200_000, 20, 40)}
+PLANTED = {"planted": (50_000, 100, 4), "wide_pair": (400_000, 16, 48)}
 WITHOUT = {
     "nothing": {},
-    "random_gates": {"schedule.Elimination.gate_values": lambda self, _: self._keep_rates(0.5).ceil()[None]},
-    "controller": {"controller._MIN_RISK": 1},
+    "random_gates": {"schedule.Elimination.gate_values": lambda self, _: self._open[None]},
     "counted": {"round.Counted": lambda *_: Counted()},
     "holding": {f"{module}.holding_share": lambda *_: 1.0 for module in ("round", "counted")},
     "trying": {"round.Round._try": lambda self, bids: self._tried.setdefault(_moves(bids), _as_priced(bids))},
     "pairs": {"pairs.PairCounts.gains": lambda _: {}},
     "overlap": {"schedule.overlaps": lambda _: {}},
-    "returns": {"returns._BENCH": 0},
 }
 
 

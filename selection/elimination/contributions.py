@@ -11,7 +11,7 @@ import torch
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from fieldcut import FieldcutError
-from fieldcut.selection.elimination.surgeon import RIDGE, Surgeon, inverse_of, standardise
+from fieldcut.selection.elimination.surgeon import Surgeon
 from fieldcut.selection.gates import FieldGates, with_values
 from fieldcut.selection.ranks import sum_over_ranks
 from fieldcut.selection.selector import Probe
@@ -29,9 +29,9 @@ class Pooled:
     layers: Sequence[KeyedTensor]
     gates: FieldGates
 
-    def contributions(self, columns: Sequence[int], closed: Sequence[int] = ()) -> tuple[torch.Tensor, torch.Tensor]:
-        """With only `columns` open: the logits, [rows, tasks], and for each of them the contributions of `closed`, of
-        `columns` and of each task's constant."""
+    def contributions(self, columns: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        """With only `columns` open: the logits, [rows, tasks], and for each of them the contributions of `columns`
+        and of each task's constant."""
         first = self.layers[0]
         (rows, tasks), fields = self.probe.labels.shape, len(self.gates.index)
         scales = first.values().new_zeros(fields * len(self.layers))
@@ -45,14 +45,14 @@ class Pooled:
             logits = self.probe.head(with_values(first, sum(gated[1:], gated[0])))
             slopes = torch.stack([torch.autograd.grad(own, scales, retain_graph=True)[0] for own in logits.sum(0)], 1)
         constants = torch.eye(tasks, device=slopes.device).expand(rows, -1, -1)
-        return logits.detach(), torch.cat([slopes[:, :, [*closed, *columns]], constants], dim=2)
+        return logits.detach(), torch.cat([slopes[:, :, list(columns)], constants], dim=2)
 
 
 class Moments:
-    """The validation loss's derivatives by the scales of the `closed` and the open `columns`, summed over probes."""
+    """The validation loss's derivatives by the scales of the open `columns`, summed over probes."""
 
-    def __init__(self, columns: Sequence[int], closed: Sequence[int]) -> None:
-        self._columns, self._closed = columns, closed
+    def __init__(self, columns: Sequence[int]) -> None:
+        self._columns = columns
         self._sums: list[torch.Tensor] = []
 
     def add(self, probe: Probe, logits: torch.Tensor, contributions: torch.Tensor) -> None:
@@ -65,20 +65,12 @@ class Moments:
         ]
         self._sums = added(self._sums, sums)
 
-    def conclude(self) -> tuple[Surgeon, dict[int, float]]:
-        """The open columns' surgeon, and what each closed one would gain at its best scale, beyond the open ones."""
+    def surgeon(self) -> Surgeon:
         sum_over_ranks(self._sums)
         curvature, slope, (weight, summed, squared) = (total.cpu().numpy() for total in self._sums)
         if not np.isfinite(curvature).all():
             raise FieldcutError("The model's output is not finite during the search. Lower its learning rates.")
-        curvature, slope, shut = curvature / weight, slope / weight, len(self._closed)
-        surgeon = Surgeon(self._columns, curvature[shut:, shut:], slope[shut:], float(weight * summed / squared))
-        sizes, correlation = standardise(curvature)
-        overlap, slope = correlation[:shut, shut:], slope / sizes
-        explained = overlap @ inverse_of(correlation[shut:, shut:])
-        novelty = 1 + RIDGE - np.sum(explained * overlap, axis=1)
-        gains = (slope[:shut] - explained @ slope[shut:]).clip(0) ** 2 / (2 * novelty)
-        return surgeon, dict(zip(self._closed, gains.tolist(), strict=True))
+        return Surgeon(self._columns, curvature / weight, slope / weight, float(weight * summed / squared))
 
 
 def added(sums: list[torch.Tensor], terms: list[torch.Tensor]) -> list[torch.Tensor]:

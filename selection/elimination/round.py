@@ -57,7 +57,7 @@ class Round:
         effects: EffectMoments | None,
     ) -> None:
         self._fields, self._surprises, self._finer = selector.fields, knowledge.surprises, knowledge.overlaps
-        self._index = index = selector.gates.index
+        index = selector.gates.index
         halving = {name for move in moves if move.table for name in ledger.users(move.table)}
         heads = {name: index[name] for name in self._fields if name in ledger.open}
         tails = {name: len(index) + index[name] for name in heads if name in halving}
@@ -75,13 +75,12 @@ class Round:
         self._open = [*heads.values(), *tails.values()]
         self._tried: dict[tuple[Move, ...], tuple[float, float]] = {}
 
-        closed = [index[name] for name in self._fields if name not in heads]
-        moments, self._trying = Moments(self._open, closed), Trying(self._open)
+        moments, self._trying = Moments(self._open), Trying(self._open)
         for batch in batches:
-            logits, contributions = batch.contributions(self._open, closed)
+            logits, contributions = batch.contributions(self._open)
             moments.add(batch.probe, logits, contributions)
             self._trying.add(batch, logits)
-        self._surgeon, self._gains = moments.conclude()
+        self._surgeon = moments.surgeon()
         self._counted = Counted()
         if effects and selector.effects:
             self._counted = Counted(effects.surgeons(self._open), knowledge.shares, selector.effects.rows)
@@ -105,10 +104,6 @@ class Round:
             for name, others in knowledge.overlaps.items()
             if name in heads
         }
-
-    def gain(self, name: str) -> float:
-        """The fall in log loss from opening a closed field again, less what chance alone would give."""
-        return self._gains[self._index[name]] - 2 / self._surgeon.rows
 
     def effects(self) -> dict[Move, float]:
         """How much each move would change the predictions unaided, for those that the labels could tell from 0."""

@@ -7,17 +7,14 @@ from typing import Any
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
-from fieldcut.selection.budget import weigh
 from fieldcut.selection.click_counts import ClickCounts
 from fieldcut.selection.costs import AXES, Ledger, Move
-from fieldcut.selection.curve import Step, value_per_cost
+from fieldcut.selection.curve import Step
 from fieldcut.selection.elimination.contributions import Pooled
-from fieldcut.selection.elimination.controller import preview_steps, risks_of
 from fieldcut.selection.elimination.counted import EffectMoments, lasting_shares
 from fieldcut.selection.elimination.overlap import overlaps
 from fieldcut.selection.elimination.pairs import PairCounts, pair_gains
 from fieldcut.selection.elimination.partners import Partners
-from fieldcut.selection.elimination.returns import BENCH_RATE, bench_of, may_return
 from fieldcut.selection.elimination.round import Knowledge, Round
 from fieldcut.selection.elimination.shrinking import Shrinking
 from fieldcut.selection.gates import with_values
@@ -44,17 +41,13 @@ class Elimination(Selector):
         self._units = self.budget.droppable(self.fields)
         self._taken: list[Step] = []
         self._ledger = self._new_ledger()
-        self._values: dict[Move, float] = {}
-        self._returned: set[Move] = set()
         self._knowledge = Knowledge()
         self._partners = Partners()
         self._moments: EffectMoments | None = None
         self._halving_values: dict[tuple[str, str], float] = {}
         self._next_round = warm_up * self.steps
-        self._previews = preview_steps(self._next_round)
         self._open = torch.ones(len(self.fields), device=self.device)
-        self._risk = self._mask(name for unit in self._units for name in unit)
-        self._on_bench = torch.zeros_like(self._open)
+        self._droppable = self._mask(name for unit in self._units for name in unit)
         self._shrinking = Shrinking(self.costs.tables, self.budget.shrinkable, self.gates, self.device, _WIDTH_CHOICES)
         self._shrink()
 
@@ -103,7 +96,7 @@ class Elimination(Selector):
 
     def _keep_rates(self, harshness: torch.Tensor | float) -> torch.Tensor:
         drop_rate = harshness * (1 - self._min_keep)
-        return self._open * (1 - drop_rate * self._risk) + self._on_bench * harshness * BENCH_RATE
+        return self._open * (1 - drop_rate * self._droppable)
 
     def _mask(self, names: Iterable[str]) -> torch.Tensor:
         mask = torch.zeros(len(self.fields), device=self.device)
@@ -122,11 +115,9 @@ class Elimination(Selector):
 
     @property
     def wants_averaged_weights(self) -> bool:
-        return self.step + 1 >= self._next_round or self.step + 1 in self._previews
+        return self.step + 1 >= self._next_round
 
     def update(self, probes: Sequence[Probe]) -> None:
-        if self.step in self._previews and self._moves():
-            self._price(probes)
         while self.step >= self._next_round and self._moves():
             self._play_round(probes)
             self._next_round += (self.steps - self._next_round) / max(1, self._rounds_left())
@@ -174,7 +165,6 @@ class Elimination(Selector):
         return rounds
 
     def _price(self, probes: Sequence[Probe]) -> Round:
-        """Price every move, and set the controller by the result."""
         moves = self._moves()
         halved = {
             axis: sizes | {move.table: move.size for move in moves if move.axis == axis}
@@ -191,9 +181,6 @@ class Elimination(Selector):
         batches = (self._pool(probe, after) for probe in probes)
         played = Round(self, self._ledger, moves, batches, self._knowledge, self._moments)
         self._halving_values |= {(move.table, move.axis): played.value(move) for move in moves if move.table}
-        units = set(self._units)
-        risks = risks_of(sorted((move for move in moves if move.fields in units), key=played.value))
-        self._risk.copy_(self._risk.new_tensor([risks.get(name, 1) for name in self.fields]) * (self._risk > 0))
         return played
 
     def _play_round(self, probes: Sequence[Probe]) -> None:
@@ -205,30 +192,10 @@ class Elimination(Selector):
         self._partners.observe(played.effects(), self._knowledge.pairs)
         steps = played.best_steps(self._quota(self._moves_left(), len(self._moves())))
         for step in steps:
-            self._values[step.move] = value_per_cost(step.worth, weigh(self._ledger.saving(step.move), self.rates))
-        # A copy never returns, or the curve would hold it beside its twin. The twin can.
-        dropped = [step for step in self._taken if step.move.fields and not step.is_copy]
-        values = {step: self._value_of_return(step.move, played) for step in dropped}
-        bench, history = bench_of(values), (self._taken, self._values, self._returned)
-        best = next((step for step in bench if may_return(step, values[step], steps[-1], *history)), None)
-        if best:
-            self._ledger.reopen(best.move.fields)
-            self._returned.add(best.move)
-            self._taken.remove(best)
-            bench.remove(best)
-        else:
-            for step in steps:
-                self._ledger.apply(step.move)
-            self._taken += self._partners.label(steps)
+            self._ledger.apply(step.move)
+        self._taken += self._partners.label(steps)
         self._open.copy_(self._mask(self._ledger.open))
-        self._on_bench.copy_(self._mask(name for step in bench for name in step.move.fields))
         self._shrink()
-
-    def _value_of_return(self, move: Move, played: Round) -> float:
-        self._ledger.reopen(move.fields)
-        cost = weigh(self._ledger.saving(move), self.rates)
-        self._ledger.apply(move)
-        return value_per_cost(sum(map(played.gain, move.fields)), cost)
 
     def _pool(self, probe: Probe, halved: Shrinking | None) -> Pooled:
         def pool(shrinking: Shrinking) -> KeyedTensor:

@@ -12,7 +12,7 @@ import numpy as np
 
 from fieldcut.selection.judging.metrics import Array
 
-RIDGE = 0.01
+_RIDGE = 0.01
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Surgeon:
 
     def __init__(self, columns: Sequence[int], curvature: Array, slope: Array, rows: float) -> None:
         self.rows, self._position = rows, {column: position for position, column in enumerate(columns)}
-        self._scales, self._correlation = standardise(curvature)
-        self._inverse = inverse_of(self._correlation)
+        self._scales, self._correlation = _standardise(curvature)
+        self._inverse = np.linalg.inv(self._correlation + _RIDGE * np.eye(len(curvature)))
         self._slope = slope / self._scales
         self._corrections = self._inverse @ self._slope
 
@@ -72,17 +72,13 @@ class Surgeon:
         return twin
 
 
-def standardise(gram: Array) -> tuple[Array, Array]:
+def _standardise(gram: Array) -> tuple[Array, Array]:
     """The columns' sizes, and their correlations."""
     sizes = np.sqrt(gram.diagonal().clip(1e-18))
     return sizes, gram / np.outer(sizes, sizes)
 
 
-def inverse_of(correlation: Array) -> Array:
-    return np.linalg.inv(correlation + RIDGE * np.eye(len(correlation)))
-
-
 def best_scales(gram: Array, target: Array) -> Array:
     """Least squares, from the columns' products with each other and with what they are to match."""
-    sizes, correlation = standardise(gram)
-    return np.linalg.solve(correlation + RIDGE * np.eye(len(sizes)), target / sizes) / sizes
+    sizes, correlation = _standardise(gram)
+    return np.linalg.solve(correlation + _RIDGE * np.eye(len(sizes)), target / sizes) / sizes
