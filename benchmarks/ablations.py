@@ -10,11 +10,12 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.harness import Bench, given_splits
+from benchmarks.planted import recovered
 from benchmarks.selection import SMALL_MODEL, planted_bench, shortfalls, small_tangled, top
 from fieldcut.selection.elimination.counted import Counted
 
-# Rows, fields, and the ids of each field of the pair. With many, only the network can find it.
-PLANTED = {"planted": (50_000, 100, 4), "wide_pair": (400_000, 16, 48)}
+# Rows, fields, the ids of each field of the pair, and a model that can learn it.
+PLANTED = {"planted": (50_000, 100, 4, "mlp"), "wide_pair": (200_000, 16, 48, "deepfm")}
 WITHOUT = {
     "nothing": {},
     "random_gates": {"schedule.Elimination.gate_values": lambda self, _: self._open[None]},
@@ -37,11 +38,13 @@ def _as_priced(bids):
 def measure_of(data):
     """From a seed to a few figures."""
     if data in PLANTED:
-        rows, fields, pair_ids = PLANTED[data]
+        rows, fields, pair_ids, model = PLANTED[data]
 
         def found(seed):
-            bench, count_found = planted_bench(rows, fields, seed, SMALL_MODEL, pair_ids=pair_ids)
-            return [count_found(top(*bench.search("budget.fields=10")[:2], 10).fields)]
+            bench, needed = planted_bench(rows, fields, seed, f"model={model}", SMALL_MODEL, pair_ids=pair_ids)
+            search, costs, _ = bench.search("budget.fields=10")
+            has_pair = needed[0] | needed[1] <= set(top(search, costs, 7).fields)
+            return [recovered(top(search, costs, 10).fields, needed), has_pair]
 
         return found
     if data == "tangled":

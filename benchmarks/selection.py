@@ -61,19 +61,19 @@ def memory(data, precision="fp16", split="test", seeds=3):
 
 
 def planted_bench(rows, count, seed, *keys, pair_ids=4):
-    """With a function that says whether some fields are the planted ones."""
+    """With the sets of fields that `planted_rows` says are needed."""
     table, needed = planted_rows(rows, count, useful=10, seed=seed, pair_ids=pair_ids)
     path = WORK / f"planted-{rows}-{count}-{pair_ids}-{seed}.parquet"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(table, path)
-    return Bench(f"data.path={path}", *keys), lambda fields: recovered(fields, needed)
+    return Bench(f"data.path={path}", *keys), needed
 
 
 def generated(rows, count, seed):
-    bench, is_recovered = planted_bench(rows, count, seed)
+    bench, needed = planted_bench(rows, count, seed)
     search, costs, ratio = bench.search("budget.fields=10")
-    return is_recovered(top(search, costs, 10).fields), ratio
+    return recovered(top(search, costs, 10).fields, needed), ratio
 
 
 def shortfalls(clicks, search, costs):
