@@ -66,7 +66,8 @@ def cut_sentence(result: Mapping[str, Any]) -> str:
             return "The full model already meets the budget, so every field stays."
         return "No cut cleared the tolerance on validation rows, so every field stays. " + cure
     saved = 1 - pruned["embedding_bytes"] / full["embedding_bytes"]
-    return f"Keeping {pruned['fields']:,} of {full['fields']:,} fields saves {saved:.1%} of the embedding bytes."
+    shrunk = f" and shrinking {count:,} table{'s' * (count > 1)}" if (count := len(result["shrunk"])) else ""
+    return f"Keeping {pruned['fields']:,} of {full['fields']:,} fields{shrunk} saves {saved:.1%} of the embedding bytes."
 
 
 def verdict_sentence(verdict: Mapping[str, Any] | None) -> str:
