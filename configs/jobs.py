@@ -50,7 +50,15 @@ class ToleranceSettings:
 
 
 @dataclass
-class BudgetSettings(ToleranceSettings):
+class FieldRules(ToleranceSettings):
+    """With what decides which fields the full model has."""
+
+    ban: list[str] = field(default_factory=list)
+    allow: list[str] = field(default_factory=list)
+
+
+@dataclass
+class BudgetSettings(FieldRules):
     fields: int | None = None
     memory: str | None = None
     lookups: float | None = None
@@ -58,8 +66,6 @@ class BudgetSettings(ToleranceSettings):
     prices: dict[str, float] = field(default_factory=dict)
     default_price: float | None = None
     keep: list[str] = field(default_factory=list)
-    ban: list[str] = field(default_factory=list)
-    allow: list[str] = field(default_factory=list)
     groups: list[list[str]] = field(default_factory=list)
     shrink: bool = True
     precision: str | None = None
@@ -160,6 +166,24 @@ class SelectJob(SearchJob):
     from_run: str | None = None
     spread: bool | None = None
     dry_run: bool = False
+
+
+@dataclass
+class CompareJob(ClickJob):
+    drop: list[str] = field(default_factory=list)
+    cut: str | None = None
+    add: list[str] = field(default_factory=list)
+    budget: FieldRules = field(default_factory=FieldRules)
+    verdict: VerdictSettings = field(default_factory=VerdictSettings)
+    from_run: str | None = None
+    spread: bool | None = None
+    dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive("verdict.", self.verdict, "seeds")
+        if sum(map(bool, (self.drop, self.cut, self.add))) > 1:
+            raise FieldcutError("Give only one of drop=, cut= and add=. Ask the other question in a second run.")
 
 
 @dataclass
@@ -294,6 +318,7 @@ class VerifyJob(Job):
 
 JOBS: dict[str, type[Job]] = {
     "select": SelectJob,
+    "compare": CompareJob,
     "train": TrainJob,
     "predict": PredictJob,
     "prepare": PrepareJob,

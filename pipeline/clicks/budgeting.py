@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 
 from fieldcut import FieldcutError
 from fieldcut.configs.checks import parse_bytes, suggest
-from fieldcut.configs.jobs import BudgetSettings
+from fieldcut.configs.jobs import BudgetSettings, FieldRules
 from fieldcut.configs.model_settings import ModelSettings
 from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.network import schema_for
@@ -16,14 +17,23 @@ from fieldcut.selection.sizes import BITS
 from fieldcut.selection.tables import Cut, embedding_bytes
 
 
-def plan_budget(dataset: Dataset, settings: BudgetSettings, model: ModelSettings) -> tuple[Schema, Costs, Budget]:
-    """The full model, which lacks the banned fields, with its costs and its budget."""
-    _check_names(dataset.schema, settings)
+def full_schema(dataset: Dataset, settings: FieldRules, model: ModelSettings) -> Schema:
+    """That of the full model, which lacks the banned fields and has no leak."""
+    check_fields(dataset.schema, {"budget.ban": settings.ban, "budget.allow": settings.allow})
     allowed = tuple(name for name in dataset.schema.fields if name not in settings.ban)
     if not allowed:
         raise FieldcutError("budget.ban names every field. Leave at least one.")
     _refuse_leaks(dataset, [name for name in allowed if name not in settings.allow])
-    schema = schema_for(dataset.schema.cut(Cut(allowed)), vars(model))
+    return schema_for(dataset.schema.cut(Cut(allowed)), vars(model))
+
+
+def plan_budget(dataset: Dataset, settings: BudgetSettings, model: ModelSettings) -> tuple[Schema, Costs, Budget]:
+    """The full model, with its costs and its budget."""
+    grouped = [name for group in settings.groups for name in group]
+    check_fields(dataset.schema, {"budget.keep": settings.keep, "budget.groups": grouped}, settings.ban)
+    check_fields(dataset.schema, {"budget.prices": list(settings.prices)})
+    schema = full_schema(dataset, settings, model)
+    allowed = tuple(schema.fields)
     tables = schema.configs()
     lookups = {name: dataset.profile[name].lookups for name in allowed}
     costs = Costs(tables, lookups, _prices(allowed, settings), {name: twin.name for name, twin in schema.twins.items()})
@@ -43,17 +53,14 @@ def plan_budget(dataset: Dataset, settings: BudgetSettings, model: ModelSettings
     return schema, costs, budget
 
 
-def _check_names(schema: Schema, settings: BudgetSettings) -> None:
-    grouped = [name for group in settings.groups for name in group]
-    lists = {"keep": settings.keep, "ban": settings.ban, "allow": settings.allow, "groups": grouped}
-    for key, names in (lists | {"prices": list(settings.prices)}).items():
+def check_fields(schema: Schema, named: Mapping[str, Sequence[str]], banned: Collection[str] = ()) -> None:
+    """`named` holds the fields that each key names."""
+    for key, names in named.items():
         for name in names:
             if name not in schema.fields:
-                raise FieldcutError(
-                    f"budget.{key} names '{name}', which is not a field. {suggest(name, schema.fields)}"
-                )
-            if key in ("keep", "groups") and name in settings.ban:
-                raise FieldcutError(f"'{name}' is in both budget.ban and budget.{key}. Remove it from one.")
+                raise FieldcutError(f"{key} names '{name}', which is not a field. {suggest(name, schema.fields)}")
+            if name in banned:
+                raise FieldcutError(f"'{name}' is in both budget.ban and {key}. Remove it from one.")
 
 
 def _refuse_leaks(dataset: Dataset, names: list[str]) -> None:

@@ -78,15 +78,17 @@ def _numbered_runs(command: str, overrides: list[str]) -> list[list[str]]:
 
 def job_for(command: str, arguments: list[str]) -> Any:
     """Its settings, with those that `from_run` passes on."""
-    from fieldcut.configs.compose import compose_job
+    from fieldcut.configs.compose import as_plain, compose_job
     from fieldcut.configs.derived import check_named_settings
-    from fieldcut.configs.jobs import ClickJob
+    from fieldcut.configs.jobs import ClickJob, CompareJob
 
     job = compose_job(command, arguments)
     if earlier_run := getattr(job, "from_run", None):
-        job = compose_job(command, arguments, _settings_of(earlier_run))
+        job = compose_job(command, arguments, _settings_of(earlier_run, command, as_plain(job)))
     elif isinstance(job, ClickJob) and job.train.epochs == 1 and (rates := _stored_rates(job.out)):
         job = compose_job(command, arguments, {"train": rates})
+    if isinstance(job, CompareJob) and not (job.drop or job.cut or job.add):
+        raise FieldcutError("Say what to compare: drop=[a,b], cut=RUN/pruned.yaml or add=[a].")
     check_named_settings(job)
     return job
 
@@ -104,16 +106,18 @@ def _stored_rates(out: str | None) -> dict[str, Any]:
     return {key: stored[key] for key in ONE_EPOCH_TABLES if key in stored} if isinstance(stored, dict) else {}
 
 
-def _settings_of(run: str) -> dict[str, Any]:
-    """What a run passes on to one that reuses its search: all but its limits and its place."""
+def _settings_of(run: str, command: str, known: dict[str, Any]) -> dict[str, Any]:
+    """What a run passes on to one that reuses its work: the `known` keys, but for its question and its place."""
     from fieldcut.configs.jobs import PLACEMENT_KEYS
     from fieldcut.pipeline.base.storage import Location, load_document
 
     stored = load_document(Location.of(run) / "config.yaml")
-    if stored.get("command") != "select":
-        raise FieldcutError("from_run= must name the folder of a `fieldcut select` run.")
-    stored["budget"] |= dict.fromkeys(("fields", "memory", "lookups", "price"))
-    return {key: value for key, value in stored.items() if key not in (*PLACEMENT_KEYS, "command", "data_key")}
+    if stored.get("command") not in ("select", command):
+        raise FieldcutError("from_run= must name the folder of a `fieldcut select` run, or for compare of either.")
+    limits = ("fields", "memory", "lookups", "price")
+    stored["budget"] = {key: x for key, x in stored["budget"].items() if key in known["budget"] and key not in limits}
+    own = (*PLACEMENT_KEYS, "drop", "cut", "add")
+    return {key: value for key, value in stored.items() if key in known and key not in own}
 
 
 if __name__ == "__main__":

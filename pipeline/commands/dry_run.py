@@ -3,10 +3,10 @@
 import time
 
 from fieldcut.configs.checks import parse_bytes
-from fieldcut.configs.jobs import ClickJob, SelectJob
+from fieldcut.configs.jobs import ClickJob, CompareJob, SelectJob
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.storage import Location
-from fieldcut.pipeline.clicks.budgeting import plan_budget
+from fieldcut.pipeline.clicks.budgeting import full_schema, plan_budget
 from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.needs import Amounts, click_needs, exchanged_per_step, plan_clicks
@@ -31,6 +31,8 @@ def plan_elsewhere(job: ClickJob, world: World) -> None:
     schema = dataset.schema if dataset else Schema.load(Location.of(str(job.tables)))
     if dataset and isinstance(job, SelectJob):
         schema = plan_budget(dataset, job.budget, job.model)[0]
+    elif dataset and isinstance(job, CompareJob):
+        schema = full_schema(dataset, job.budget, job.model)
     amounts, resources = (
         Amounts.of(dataset) if dataset else Amounts.unknown(schema, len(job.data.labels)),
         job.resources,
@@ -62,6 +64,8 @@ def show_estimate(job: ClickJob, dataset: Dataset, schema: Schema, world: World,
     if isinstance(job, SelectJob):
         seeds, searches = job.verdict.seeds, 0 if job.from_run else 1
         trainings = max(seeds, 1) + seeds + (0 if has_limits else MAX_RETRAININGS - min(seeds, 1))
+    elif isinstance(job, CompareJob):
+        trainings = 2 * job.verdict.seeds
     total = epoch * (trainings + searches * _SEARCH_TRAININGS)
     usual = min(_USUAL_EPOCHS, job.train.epochs)
     say(

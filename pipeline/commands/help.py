@@ -20,7 +20,7 @@ _RUN = {
     "out": "the run folder; by default a new one in runs/",
 }
 _TRAINING = {
-    "model": "mlp, fm, deepfm, xdeepfm, ipnn, wide_deep, dcn, dcn_v2 or dlrm",
+    "model": "mlp, fm, deepfm, xdeepfm, ipnn, wide_deep, dcn, dcn_v2, dlrm or mmoe",
     "model.hidden": "the sizes of the hidden layers",
     "train.epochs": "the most epochs; training stops early on validation rows",
     "seed": "the first seed",
@@ -47,6 +47,23 @@ COMMANDS = {
             "verdict.seeds": "retrainings of each model; 0 stops at pruned.yaml",
             "from_run": "reuse the search of this run for another budget",
             "dry_run": "only show the sharding plan and how long the job will take",
+        }
+        | _TRAINING
+        | _RUN,
+    ),
+    "compare": Help(
+        "Judge a cut that you name, or columns that you might add, with no search.",
+        "data.path=clicks.parquet data.label=click drop=[browser,latency]",
+        {
+            "drop": "may these fields go?",
+            "cut": "is this pruned.yaml still safe on this data?",
+            "add": "are these columns worth having?",
+        }
+        | _DATA
+        | {
+            "budget.tolerance": "the AUC that a cut may lose, or that columns must add",
+            "verdict.seeds": "trainings of each model",
+            "from_run": "reuse the settings and the full models of this run",
         }
         | _TRAINING
         | _RUN,

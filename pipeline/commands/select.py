@@ -1,7 +1,6 @@
 """`fieldcut select`: search, prune, retrain, verify, report."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 from fieldcut import FieldcutError
@@ -10,16 +9,14 @@ from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.base.storage import Location, digest, load_document, save_document
 from fieldcut.pipeline.clicks.budgeting import plan_budget
+from fieldcut.pipeline.clicks.cuts import try_cut, wanted
 from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.holdout import search_rows
-from fieldcut.pipeline.clicks.results import judged, over_tasks, tolerance_of
-from fieldcut.pipeline.clicks.savings import footprint
+from fieldcut.pipeline.clicks.results import tolerance_of
 from fieldcut.pipeline.clicks.search import search_fields
-from fieldcut.pipeline.clicks.trials import Trials, Wanted
-from fieldcut.pipeline.clicks.warnings import data_warnings, trial_warnings
+from fieldcut.pipeline.clicks.trials import Trials
 from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.commands.dry_run import plan_elsewhere, show_estimate
-from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.report.page import write_page
 from fieldcut.pipeline.report.terminal import show_selection
 from fieldcut.pipeline.runtime.planning import check_names
@@ -27,7 +24,7 @@ from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.trial_store import Trial
 from fieldcut.selection.curve import Point, Search
 from fieldcut.selection.explain import explain_fields
-from fieldcut.selection.judging.comparison import compare, tally
+from fieldcut.selection.judging.comparison import compare
 from fieldcut.selection.judging.confirm import Attempt, confirm_cut
 from fieldcut.selection.judging.difference import Difference
 from fieldcut.selection.judging.metrics import entropy
@@ -71,7 +68,7 @@ class Selection:
         self.trials = Trials(dataset, job, world, [folder.location, *earlier], full=self.schema)
 
     def carry_out(self) -> dict[str, Any]:
-        job, costs, seeds = self._job, self._costs, range(self._job.seed, self._job.seed + self._job.verdict.seeds)
+        job, costs = self._job, self._costs
         own = self._folder.load(_SEARCH)
         stored = own if own and own["key"] == self._search_key else self._earlier_search or self._search()
         self._folder.save(_SEARCH, stored)
@@ -83,24 +80,13 @@ class Selection:
         pruned_schema, profile = self.schema.cut(cut), self._dataset.profile
         self._world.from_leader(lambda: pruned_schema.save(self._folder / "pruned.yaml"))
 
-        wanted = [
-            self._wanted(each, seed, with_model=each is cut and seed == job.seed)
-            for each in (cut, None)
-            for seed in seeds
-        ]
-        trained = self.trials.get_all(wanted, job.spread)
-        pruned, full = trained[: len(seeds)], trained[len(seeds) :]
-        result: dict[str, Any] = {
-            "kept": list(cut.fields),
-            "dropped": [name for name in costs.fields if name not in pruned_schema.fields],
-            "banned": job.budget.ban,
-            "shrunk": self._shrunk(pruned_schema),
-            **(self._judge(full, pruned, cut) if seeds else {"full": {}, "pruned": {}, "verdict": None}),
-            "budget": {
-                "limits": dict(self.budget.limits),
-                "tolerance": job.budget.tolerance,
-                "metric": job.budget.metric,
-            },
+        result = try_cut(self.trials, self.schema, pruned_schema, job)
+        result["budget"]["limits"] = dict(self.budget.limits)
+        if verdict := result["verdict"]:
+            if cut == Cut(tuple(costs.fields)) and not self.budget.limits:
+                verdict |= {"outcome": "inconclusive", "blockers": ["no cut cleared the tolerance"], "needs": {}}
+            verdict["taken_on_these_rows"] = self._world.from_leader(lambda: self._count_verdict(cut))
+        return result | {
             "attempts": [dataclasses.asdict(attempt) for attempt in attempts],
             "fields": explain_fields(
                 search,
@@ -111,30 +97,12 @@ class Selection:
             ),
             "search": {key: stored[key] for key in _SEARCH_FACTS},
             "curve": self._curve(search, cut),
-            "data": self._dataset.summary(),
-            "warnings": data_warnings(self._dataset),
             **self._folder.provenance(),
         }
-        for name, schema, trials in (("full", self.schema, full), ("pruned", pruned_schema, pruned)):
-            result[name] |= footprint(schema, self._dataset, trials)
-            if trials:
-                result[name]["valid"] = [trial.record["valid"] for trial in trials]
-                result["warnings"] += trial_warnings(f"The {name} model", trials[0])
-        if pruned:
-            self.trials.store.publish(pruned[0])
-        return result
 
     def _train(self, cut: Cut | None, seed: int, with_model: bool = False) -> Trial:
-        return self.trials.get_all([self._wanted(cut, seed, with_model)], self._job.spread)[0]
-
-    def _wanted(self, cut: Cut | None, seed: int, with_model: bool) -> Wanted:
         schema = self.schema if cut is None else self.schema.cut(cut)
-        title = (
-            "the full model"
-            if schema.fingerprint == self.schema.fingerprint
-            else f"a cut of {len(schema.fields)} fields"
-        )
-        return Wanted(schema, seed, title, with_model)
+        return self.trials.get_all([wanted(schema, self.schema, seed, with_model)], self._job.spread)[0]
 
     def _load_search(self, run: Location) -> dict[str, Any]:
         stored = load_document(run / _SEARCH)
@@ -147,7 +115,8 @@ class Selection:
         # If no cut clears the tolerance, the first full model is the run's. The verdict needs the others in any case.
         seeds = range(job.seed, job.seed + max(job.verdict.seeds, may_be_the_model or not job.selection.model))
         self.trials.get_all(
-            [self._wanted(None, seed, may_be_the_model and seed == job.seed) for seed in seeds], job.spread
+            [wanted(self.schema, self.schema, seed, may_be_the_model and seed == job.seed) for seed in seeds],
+            job.spread,
         )
         return {"key": self._search_key} | search_fields(self.trials, self.schema, self._costs, self.budget, self._job)
 
@@ -168,21 +137,6 @@ class Selection:
             search.curve(self._costs), retrain, tolerance, base_entropy, len(self.trials.test) / unused.sum()
         )
 
-    def _judge(self, full: Sequence[Trial], pruned: Sequence[Trial], cut: Cut) -> dict[str, Any]:
-        labels, (before, after) = (
-            self._dataset.labels,
-            ([trial.test_scores for trial in side] for side in (full, pruned)),
-        )
-        of_tasks = (self.trials.test.scored(before, after, task) for task in range(len(labels)))
-        result = over_tasks(labels, [judged(parts, tally(parts), tolerance_of(self._job.budget)) for parts in of_tasks])
-        if cut == Cut(tuple(self._costs.fields)) and not self.budget.limits:
-            result["verdict"] |= {"outcome": "inconclusive", "blockers": ["no cut cleared the tolerance"], "needs": {}}
-        if self._dataset.test_reused and result["verdict"]["outcome"] != "worse":
-            result["verdict"]["outcome"] = "inconclusive"
-            result["verdict"]["blockers"].append("the test rows were also the validation rows that chose the cut")
-        result["verdict"]["taken_on_these_rows"] = self._world.from_leader(lambda: self._count_verdict(cut))
-        return result
-
     def _count_verdict(self, cut: Cut) -> int:
         """Each look at the test rows makes the next one less trustworthy, so runs that share a search keep count.
 
@@ -200,22 +154,6 @@ class Selection:
             if not (folders[0] / base_name).exists():
                 location.copy_to(folders[0] / base_name)
         return len(earlier)
-
-    def _shrunk(self, pruned: Schema) -> list[dict[str, Any]]:
-        tables = {table.name: table for table in self.schema.tables}
-        pairs = ((tables[table.name], table) for table in pruned.tables)
-        return [
-            {
-                "table": new.name,
-                "fields": new.feature_names,
-                "before": [old.num_embeddings, old.embedding_dim],
-                "after": [new.num_embeddings, new.embedding_dim],
-                "data_types": [old.data_type, new.data_type],
-            }
-            for old, new in pairs
-            if (old.num_embeddings, old.embedding_dim, old.data_type)
-            != (new.num_embeddings, new.embedding_dim, new.data_type)
-        ]
 
     def _curve(self, search: Search, cut: Cut) -> dict[str, Any]:
         points = [dataclasses.asdict(point) for point in search.curve(self._costs)]

@@ -15,7 +15,7 @@ from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.report import words
 
 _MAX_LISTED = 60
-OUTCOME_COLOURS = {"safe": "green", "worse": "red", "inconclusive": "yellow"}
+OUTCOME_COLOURS = {"safe": "green", "worse": "red", "inconclusive": "yellow", "helps": "green", "no_gain": "red"}
 
 
 def show_data(dataset: Dataset, generated: bool) -> None:
@@ -59,9 +59,12 @@ def show_training(result: Mapping[str, Any], folder: Location) -> None:
 def show_selection(result: Mapping[str, Any], folder: Location) -> None:
     say()
     say(words.cut_sentence(result), "bold")
-    say(f"Kept: {listed(result['kept'], _MAX_LISTED)}")
+    if "added" not in result:
+        say(f"Kept: {listed(result['kept'], _MAX_LISTED)}")
+        if "fields" not in result and result["dropped"]:
+            say(f"Dropped: {listed(result['dropped'], _MAX_LISTED)}")
     by_reason: dict[str, list[str]] = {}
-    for field in result["fields"]:
+    for field in result.get("fields", ()):
         if not field["kept"]:
             reason, *other = re.split(r"(?<=^covered by) |(?<=^helps only with) ", field["reason"], maxsplit=1)
             named = other and other != ["other fields"]
@@ -82,7 +85,8 @@ def show_selection(result: Mapping[str, Any], folder: Location) -> None:
 def show_verdict(result: Mapping[str, Any], folder: Location) -> None:
     verdict = result["verdict"]
     _table(
-        ["Test rows, mean of seeds" if verdict else "", "Full>", "Pruned>", "Change>"], words.comparison_rows(result)
+        ["Test rows, mean of seeds" if verdict else "", *(f"{side}>" for side in words.sides(result)), "Change>"],
+        words.comparison_rows(result),
     )
     _show_warnings(result)
     say(words.verdict_sentence(verdict), f"bold {OUTCOME_COLOURS[verdict['outcome']]}" if verdict else None)

@@ -5,6 +5,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from fieldcut.configs.checks import listed
+from fieldcut.selection.judging.verdict import SIGNS
+
 _METRIC_NAMES = {"auc": "AUC", "ne": "normalised entropy"}
 
 
@@ -60,6 +63,9 @@ def data_sentence(data: Mapping[str, Any]) -> str:
 
 def cut_sentence(result: Mapping[str, Any]) -> str:
     full, pruned = result["full"], result["pruned"]
+    if "added" in result:
+        more = full["embedding_bytes"] - pruned["embedding_bytes"]
+        return f"Adding {listed(result['added'], 8)} takes {size(more)} more of embeddings."
     if not result["dropped"] and not result["shrunk"]:
         cure = "Raise budget.tolerance, or set a budget."
         if result["budget"]["limits"]:
@@ -67,25 +73,47 @@ def cut_sentence(result: Mapping[str, Any]) -> str:
         return "No cut cleared the tolerance on validation rows, so every field stays. " + cure
     saved = 1 - pruned["embedding_bytes"] / full["embedding_bytes"]
     shrunk = f" and shrinking {count:,} table{'s' * (count > 1)}" if (count := len(result["shrunk"])) else ""
-    return f"Keeping {pruned['fields']:,} of {full['fields']:,} fields{shrunk} saves {saved:.1%} of the embedding bytes."
+    return (
+        f"Keeping {pruned['fields']:,} of {full['fields']:,} fields{shrunk} saves {saved:.1%} of the embedding bytes."
+    )
+
+
+def sides(result: Mapping[str, Any]) -> tuple[str, str]:
+    """What to call the model before the change, and the one after it."""
+    return ("Without", "With") if "added" in result else ("Full", "Pruned")
+
+
+def _outcome(verdict: Mapping[str, Any]) -> str:
+    return verdict["outcome"].replace("_", " ")
+
+
+def _measured(verdict: Mapping[str, Any], is_addition: bool) -> str:
+    """An open verdict leads with what is known: the most that the smaller model can be behind."""
+    entry, name, seeds = verdict["changes"][verdict["metric"]], metric_name(verdict["metric"]), verdict["seeds"]
+    behind, lead = max(-SIGNS[verdict["metric"]] * end for end in entry["interval"]), "test"
+    if verdict["outcome"] == "inconclusive" and behind > 0 and seeds > 1:
+        lead = f"it {'gains' if is_addition else 'loses'} at most {behind:.4f}. Test"
+    if is_addition:
+        entry = {"delta": -entry["delta"], "interval": sorted(-end for end in entry["interval"])}
+    return (
+        f"{lead} {name} changes by {change(entry)} over {seeds} seed{'s' * (seeds > 1)} and {verdict['rows']:,} rows, "
+        f"against a tolerance of {verdict['tolerance']:g}."
+    )
 
 
 def verdict_sentence(verdict: Mapping[str, Any] | None) -> str:
     if verdict is None:
         return "No verdict: the cut was not retrained (verdict.seeds=0)."
-    sentences = [f"{verdict['outcome'].capitalize()}:"]
+    sentences, is_addition = [f"{_outcome(verdict).capitalize()}:"], "auc_gain" in verdict
     if "tasks" in verdict:
-        outcomes = ", ".join(f"'{label}' is {each['outcome']}" for label, each in verdict["tasks"].items())
+        outcomes = ", ".join(f"'{label}': {_outcome(each)}" for label, each in verdict["tasks"].items())
         sentences.append(f"{outcomes}. For '{verdict['task']}',")
     if verdict["changes"]:
-        seeds = f"{verdict['seeds']} seed{'s' * (verdict['seeds'] > 1)}"
-        sentences.append(
-            f"test {metric_name(verdict['metric'])} changes by {change(verdict['changes'][verdict['metric']])} over "
-            f"{seeds} and {verdict['rows']:,} rows, against a tolerance of {verdict['tolerance']:g}."
-        )
-    if verdict["blockers"] and verdict["outcome"] != "worse":
+        sentences.append(_measured(verdict, is_addition))
+    if verdict["blockers"] and verdict["outcome"] not in ("worse", "helps"):
         more = f" (and {len(verdict['blockers']) - 3} more)" * (len(verdict["blockers"]) > 3)
-        sentences.append(f"It cannot be called safe: {'; '.join(verdict['blockers'][:3])}{more}.")
+        subject = "Doing without" if is_addition else "It"
+        sentences.append(f"{subject} cannot be called safe: {'; '.join(verdict['blockers'][:3])}{more}.")
     if needs := [f"{count:,} {what.replace('_', ' ')}" for what, count in verdict["needs"].items()]:
         sentences.append(f"About {' and '.join(needs)} would settle it.")
     elif verdict["outcome"] == "inconclusive" and not verdict["blockers"]:
@@ -120,8 +148,10 @@ def _ratio(ratio: float) -> str:
 
 
 def comparison_rows(result: Mapping[str, Any]) -> list[tuple[str, str, str, str]]:
-    """Name, full, pruned and change, for every quality and cost that the result has."""
+    """Name, the two `sides` and the change, for every quality and cost that the result has."""
     full, pruned, rows = result["full"], result["pruned"], []
+    if "added" in result:
+        full, pruned = pruned, full
     for (label, of_full), (key, name) in itertools.product(tasks_of(full).items(), QUALITIES.items()):
         if key in of_full:
             before, after = of_full["mean"][key], tasks_of(pruned)[label]["mean"][key]
