@@ -123,9 +123,11 @@ class Search:
 
 
 def _with_roundings(steps: Sequence[Step], budget: Budget, costs: Costs) -> list[Step]:
-    """Rounding loses too little to measure, so it comes as soon as the other moves begin to lose anything."""
+    """Rounding loses too little to measure, so it comes once the other moves have lost more than a standard error."""
     rises = [0, *itertools.accumulate(step.worth for step in steps[:-1])]
-    best, ledger = rises.index(min(rises)), Ledger(costs)
+    variances, lowest = [0, *itertools.accumulate(step.error**2 for step in steps[:-1])], min(rises)
+    best = max(count for count, rise in enumerate(rises) if rise <= lowest + variances[count] ** 0.5)
+    ledger = Ledger(costs)
     for step in steps[:best]:
         ledger.apply(step.move)
     roundings = [Step(move, 0.0) for move in budget.roundings(costs) if ledger.users(move.table)]

@@ -17,6 +17,8 @@ from fieldcut.selection.elimination.surgeon import Price, Surgeon, best_scales
 from fieldcut.selection.ranks import sum_over_ranks
 from fieldcut.selection.rows import Rows
 
+_ROUNDING = 1e-4
+
 
 class EffectMoments:
     """How the fields' effects vary together on the validation rows, and with their labels.
@@ -50,7 +52,10 @@ class EffectMoments:
             covariance, rate = gram / weight - np.outer(means, means), means[-2]
             effects, spread, share = covariance[np.ix_(columns, columns)], rate * (1 - rate), weight / first_weight
             # A shrunk effect is an expected value, so what it shares with the truth is known without any label.
-            scales = best_scales(effects, shared[columns] / weight)
+            # One that is the same on all these rows shares nothing, and only rounding errors would tie it to others.
+            with_truth = (shared[columns] / weight).clip(max=effects.diagonal().clip(0))
+            effects = effects + np.diag(_ROUNDING * means[columns] ** 2)
+            scales = best_scales(effects, with_truth)
             curvature = spread * effects * np.outer(scales, scales)
             slope = covariance[-2, columns] * scales - curvature.sum(1)
             surgeons.append(Surgeon(columns, share * curvature, share * slope, first_weight * weight / squares))

@@ -9,7 +9,7 @@ from fieldcut.selection.budget import Budget
 from fieldcut.selection.click_counts import ClickCounts
 from fieldcut.selection.costs import Costs, Move
 from fieldcut.selection.curve import Search, Step
-from fieldcut.selection.elimination.counted import lasting_shares
+from fieldcut.selection.elimination.counted import Counted, EffectMoments, lasting_shares
 from fieldcut.selection.elimination.overlap import overlaps
 from fieldcut.selection.elimination.pairs import pair_gains
 from fieldcut.selection.elimination.schedule import Elimination
@@ -101,3 +101,20 @@ def test_counts_tell_a_weak_field_from_noise_and_one_that_lasts_from_one_that_do
     assert weak == pytest.approx(0.017, abs=0.006) and drifting > 0.1 and noise < weak / 20
     shares = lasting_shares(counts.effects(), [rows(200_000, drift=0)])
     assert shares[0] > 0.3 and shares[1] == pytest.approx(-1, abs=0.25)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_field_with_one_id_on_all_validation_rows_is_worth_nothing_by_its_counts(seed):
+    torch.manual_seed(seed)
+
+    def rows(days):
+        day, ad = torch.randint(days, (ROWS,)), torch.randint(4, (ROWS,))
+        features = KeyedJaggedTensor(["day", "ad"], torch.cat([day, ad]), lengths=torch.ones(2 * ROWS).int())
+        return Rows(features, (day / 2 + ad / 2 - 2).sigmoid().bernoulli()[:, None], torch.ones(ROWS, 1))
+
+    counts, training, validation = ClickCounts({"day": 5, "ad": 4}, 1, torch.device("cpu")), rows(5), [rows(1)]
+    counts.add(training, training.items())
+    effects = counts.effects()
+    surgeons = EffectMoments(effects, validation, [[5, 4]]).surgeons([0, 1])
+    counted = Counted(surgeons, lasting_shares(effects, validation))
+    assert abs(counted.worth([0])) < 1e-5 and 0.01 < counted.worth([1]) < 0.04
