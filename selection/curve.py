@@ -17,7 +17,7 @@ class Step:
     """A move and its estimated price, given the moves before it.
 
     `worth` is the rise in validation log loss and `error` its standard error. `auc_loss` is the fall in AUC.
-    `closest` names the remaining field that was most alike, and `is_copy` says that it was all but the same.
+    `closest` names the remaining field that was most alike.
     `partner` names a field that the move's fields had only helped together with.
     """
 
@@ -26,7 +26,6 @@ class Step:
     error: float = 0.0
     auc_loss: float = 0.0
     closest: str | None = None
-    is_copy: bool = False
     partner: str | None = None
 
 
@@ -54,10 +53,12 @@ class Search:
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Search":
         """The inverse of `dataclasses.asdict`."""
-        steps = [
-            Step(**step | {"move": Move(**step["move"] | {"fields": tuple(step["move"]["fields"])})})
-            for step in plain["steps"]
-        ]
+        steps = []
+        for step in plain["steps"]:
+            move = Move(**step["move"] | {"fields": tuple(step["move"]["fields"])})
+            known = {key: value for key, value in step.items() if key != "is_copy"}  # Format version 1 has that too.
+            known["move"] = move
+            steps.append(Step(**known))
         return cls(steps, plain["rates"], plain["gate_steps"], plain["gates"], plain["rejected"])
 
     def curve(self, costs: Costs) -> list[Point]:

@@ -124,10 +124,8 @@ def _activations(sizes: _Sizes, amounts: Amounts, valid: int, job: ClickJob, clu
     """Of the largest kind of step. A machine that is not at hand may lack bf16, and a CUDA graph keeps its own."""
     on_this_cpu = not cluster.gpu_bytes and not job.plans_elsewhere
     # Some of what is saved gets a gradient, or a copy in oneDNN's layout, while the rest is still held.
-    in_fp32, in_bf16 = (
-        3 * sizes.pooled + max(sizes.pooled, sizes.saved // 2) + sizes.saved,
-        3 * sizes.pooled + sizes.saved // 2,
-    )
+    in_fp32 = 3 * sizes.pooled + max(sizes.pooled, sizes.saved // 2) + sizes.saved
+    in_bf16 = 3 * sizes.pooled + sizes.saved // 2
     trained = in_bf16 if on_this_cpu and uses_bf16(job.train.precision, torch.device("cpu")) else in_fp32
     batch, scored = amounts.batch_size(job, cluster), scoring_rows(amounts.fields, cluster.device_type)
     searched = max(batch, 1024, 4 * amounts.fields) * hasattr(job, "selection")

@@ -17,7 +17,8 @@ from fieldcut.selection.elimination.surgeon import Price, Surgeon, best_scales
 from fieldcut.selection.ranks import sum_over_ranks
 from fieldcut.selection.rows import Rows
 
-_ROUNDING = 1e-4
+# Far more than single precision leaves in a covariance, as a share of the squared mean.
+_FLOAT_ERROR = 1e-4
 
 
 class EffectMoments:
@@ -54,7 +55,7 @@ class EffectMoments:
             # A shrunk effect is an expected value, so what it shares with the truth is known without any label.
             # One that is the same on all these rows shares nothing, and only rounding errors would tie it to others.
             with_truth = (shared[columns] / weight).clip(max=effects.diagonal().clip(0))
-            effects = effects + np.diag(_ROUNDING * means[columns] ** 2)
+            effects = effects + np.diag(_FLOAT_ERROR * means[columns] ** 2)
             scales = best_scales(effects, with_truth)
             curvature = spread * effects * np.outer(scales, scales)
             slope = covariance[-2, columns] * scales - curvature.sum(1)

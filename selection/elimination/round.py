@@ -15,7 +15,7 @@ from fieldcut.selection.elimination.surgeon import Price, Surgeon
 from fieldcut.selection.elimination.trying import Trying, not_finite
 from fieldcut.selection.selector import Selector
 
-_MIN_CORRELATION, _COPY_LIKENESS = 0.3, 0.85
+_MIN_CORRELATION = 0.3
 # How much stronger, per unit that it falls short of being a copy, a field must be to displace one that it determines.
 _STRONGER = 4
 
@@ -199,19 +199,17 @@ class Round:
             # Counting each small change as a loss would add up to a false slope over hundreds of fields.
             holds = holding_share(bid.price, rows, bid.change, wary_prior(bid.change, rows))
             error = math.sqrt(2 * change * share / rows)
-            closest, is_copy = self._closest(bid, staying)
+            closest = self._closest(bid, staying)
             worth = self._at_least(bid.move, max(change * share * holds, bid.least))
-            steps.append(Step(bid.move, worth, error, worth * auc_loss / max(change, 1e-12), closest, is_copy))
+            steps.append(Step(bid.move, worth, error, worth * auc_loss / max(change, 1e-12), closest))
         return steps
 
-    def _closest(self, bid: _Bid, staying: Sequence[int]) -> tuple[str | None, bool]:
-        """The staying field that is most like the one that goes, and whether it is a copy."""
+    def _closest(self, bid: _Bid, staying: Sequence[int]) -> str | None:
+        """The staying field that is most like the one that goes."""
         if bid.move.table or not staying:
-            return None, False
+            return None
         finer = self._finer.get(bid.move.fields[0], {})
         if determining := [self._fields[column] for column in staying if self._fields[column] in finer]:
-            name = max(determining, key=finer.__getitem__)
-            return name, finer[name] > _COPY_LIKENESS
+            return max(determining, key=finer.__getitem__)
         column, correlation = self._surgeon.closest(bid.columns[0], staying)
-        is_copy = correlation > _COPY_LIKENESS and bid.change < bid.price.unaided / 4
-        return self._fields[column] if correlation > _MIN_CORRELATION else None, is_copy
+        return self._fields[column] if correlation > _MIN_CORRELATION else None

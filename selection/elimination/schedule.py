@@ -145,9 +145,9 @@ class Elimination(Selector):
                 moves.append(Move(tuple(name for unit in sharers for name in unit)))
         return list(dict.fromkeys(moves))
 
-    def _moves_left(self) -> int:
+    def _moves_left(self, offered: Sequence[Move]) -> int:
         halvings = sum(len(chain) for table in self.costs.tables for chain in self._halvings(table.name))
-        return halvings + sum(not move.table for move in self._moves())
+        return halvings + sum(not move.table for move in offered)
 
     def _halvings(self, table: str) -> list[list[Move]]:
         sizes = self._ledger.sizes
@@ -159,13 +159,13 @@ class Elimination(Selector):
         return max(1, math.floor(share * self._pace))
 
     def _rounds_left(self) -> int:
-        moves, offered, rounds = self._moves_left(), len(self._moves()), 0
+        offered = self._moves()
+        moves, rounds = self._moves_left(offered), 0
         while moves > 0:
-            moves, rounds = moves - self._quota(moves, offered), rounds + 1
+            moves, rounds = moves - self._quota(moves, len(offered)), rounds + 1
         return rounds
 
-    def _price(self, probes: Sequence[Probe]) -> Round:
-        moves = self._moves()
+    def _price(self, moves: Sequence[Move], probes: Sequence[Probe]) -> Round:
         halved = {
             axis: sizes | {move.table: move.size for move in moves if move.axis == axis}
             for axis, sizes in self._ledger.sizes.items()
@@ -188,9 +188,10 @@ class Elimination(Selector):
             self._knowledge.overlaps = overlaps(probes)
         if not self._taken and not self.effects:
             self._knowledge.pairs = pair_gains([probe.rows for probe in probes])
-        played = self._price(probes)
+        moves = self._moves()
+        played = self._price(moves, probes)
         self._partners.observe(played.effects(), self._knowledge.pairs)
-        steps = played.best_steps(self._quota(self._moves_left(), len(self._moves())))
+        steps = played.best_steps(self._quota(self._moves_left(moves), len(moves)))
         for step in steps:
             self._ledger.apply(step.move)
         self._taken += self._partners.label(steps)
