@@ -11,7 +11,8 @@ from scipy.special import expit
 
 from fieldcut.selection.judging.metrics import auc
 from fieldcut.selection.judging.scored import Scored
-from fieldcut.selection.judging.verdict import Tolerance, judge
+from fieldcut.selection.judging.tolerance import Tolerance
+from fieldcut.selection.judging.verdict import judge
 
 CLICKS = (1, 3, 10, 30, 100, 300, 1000, 3000, 10_000)
 _TRUTH_CLICKS, _CLICK_RATE = 2_000_000, 0.3

@@ -6,7 +6,8 @@ import numpy as np
 from scipy.special import expit, ndtri
 
 from fieldcut.selection.judging.scored import Scored
-from fieldcut.selection.judging.verdict import Tolerance, judge
+from fieldcut.selection.judging.tolerance import Tolerance
+from fieldcut.selection.judging.verdict import judge
 
 _AUC, _CLICK_RATE = 0.78, 0.25
 

@@ -46,7 +46,11 @@ class ToleranceSettings:
 
     def __post_init__(self) -> None:
         require_positive("budget.", self, "tolerance", "calibration_tolerance")
-        require_choice("budget.metric", self.metric, ("auc", "ne"))
+        require_choice("budget.metric", self.metric, ("auc", "gauc", "ne"))
+
+    def check_groups(self, has_groups: bool) -> None:
+        if self.metric == "gauc" and not has_groups:
+            raise FieldcutError("budget.metric=gauc ranks rows within groups, such as users. Add data.group=COLUMN.")
 
 
 @dataclass
@@ -85,10 +89,14 @@ class BudgetSettings(FieldRules):
 
 @dataclass
 class VerdictSettings:
-    seeds: int = 3
+    seeds: int | None = None
+    folds: int | None = None
 
     def __post_init__(self) -> None:
-        require(self.seeds >= 0, "verdict.seeds", self.seeds, "0 or more")
+        require((self.seeds or 0) >= 0, "verdict.seeds", self.seeds, "0 or more")
+        require(self.folds is None or 0 < self.folds <= 10, "verdict.folds", self.folds, "from 1 to 10")
+        is_fixed = self.seeds is not None and (self.folds or 1) > 1
+        require(not is_fixed, "verdict.seeds", self.seeds, "null with verdict.folds: a number judges one split")
 
 
 @dataclass
@@ -314,6 +322,7 @@ class VerifyJob(Job):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(not self.data.labels[1:], "data.label", self.data.label, "one column: verify each task on its own")
+        self.budget.check_groups(bool(self.data.group))
 
 
 JOBS: dict[str, type[Job]] = {

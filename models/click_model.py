@@ -9,6 +9,8 @@ from torchrec.modules.embedding_configs import EmbeddingBagConfig
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
 Tables = Sequence[EmbeddingBagConfig]
+# The name and the width of each field, in the order of the pooled embeddings.
+Fields = Sequence[tuple[str, int]]
 
 
 class ClickModel(nn.Module):
@@ -32,5 +34,9 @@ class OneForEachTask(nn.ModuleList):
         return torch.stack([model(pooled).flatten() for model in self], dim=1)
 
 
+def field_widths(tables: Tables) -> Fields:
+    return [(name, table.embedding_dim) for table in tables for name in table.feature_names]
+
+
 def key_widths(tables: Tables) -> list[int]:
-    return [table.embedding_dim for table in tables for _ in table.feature_names]
+    return [width for _, width in field_widths(tables)]

@@ -7,16 +7,18 @@ from torch import nn
 from torchrec.modules.crossnet import VectorCrossNet
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from fieldcut.models.click_model import ClickModel, Tables, key_widths
-from fieldcut.models.layers import Dropout, Logit, Tower
+from fieldcut.models.click_model import ClickModel, Fields, Tables, field_widths, key_widths
+from fieldcut.models.field_layers import FieldDropout, FieldTower
+from fieldcut.models.layers import Logit
 
 
 class CrossAndDeep(ClickModel):
     """A cross network and a perceptron side by side."""
 
-    def __init__(self, cross: nn.Module, width: int, hidden: Sequence[int], dropout: float) -> None:
+    def __init__(self, cross: nn.Module, fields: Fields, hidden: Sequence[int], dropout: float) -> None:
         super().__init__()
-        self.dropout, self.cross, self.tower = Dropout(dropout), cross, Tower(width, hidden, dropout)
+        width = sum(width for _, width in fields)
+        self.dropout, self.cross, self.tower = FieldDropout(fields, dropout), cross, FieldTower(fields, hidden, dropout)
         self.cross_logit, self.logit = Logit(width), Logit(self.tower.width)
 
     def forward(self, pooled: KeyedTensor) -> torch.Tensor:
@@ -27,7 +29,7 @@ class CrossAndDeep(ClickModel):
 class DCN(CrossAndDeep):
     def __init__(self, tables: Tables, hidden: Sequence[int], dropout: float, cross_layers: int) -> None:
         width = sum(key_widths(tables))
-        super().__init__(_Cross(width, cross_layers), width, hidden, dropout)
+        super().__init__(_Cross(width, cross_layers), field_widths(tables), hidden, dropout)
 
 
 class _Cross(VectorCrossNet):

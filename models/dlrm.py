@@ -6,16 +6,17 @@ import torch
 from torch import nn
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from fieldcut.models.click_model import ClickModel, Tables, key_widths
+from fieldcut.models.click_model import ClickModel, Tables, field_widths, key_widths
+from fieldcut.models.field_layers import FieldDropout, FieldTower
 from fieldcut.models.interactions import PairProducts, Stack
-from fieldcut.models.layers import Dropout, Logit, Tower
+from fieldcut.models.layers import Logit, Tower
 
 
 class DLRM(ClickModel):
     def __init__(self, tables: Tables, hidden: Sequence[int], dropout: float, bottom: Sequence[int]) -> None:
         super().__init__()
-        self.dropout, self.stack = Dropout(dropout), Stack(key_widths(tables))
-        tower = Tower(sum(key_widths(tables)), bottom, dropout)
+        self.dropout, self.stack = FieldDropout(field_widths(tables), dropout), Stack(key_widths(tables))
+        tower = FieldTower(field_widths(tables), bottom, dropout)
         self.bottom = nn.Sequential(tower, nn.Linear(tower.width, self.stack.width))
         self.pairs = PairProducts(self.stack.fields, self.stack.width)
         self.top = Tower(self.pairs.outputs, hidden, dropout)

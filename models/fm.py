@@ -5,8 +5,8 @@ from torch import nn
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from fieldcut.models.click_model import ClickModel, Tables
+from fieldcut.models.field_layers import FieldDropout
 from fieldcut.models.interactions import Stack, WideAndDeep, summed_pairs
-from fieldcut.models.layers import Dropout
 
 
 class FM(ClickModel):
@@ -15,7 +15,7 @@ class FM(ClickModel):
     def __init__(self, tables: Tables, dropout: float) -> None:
         super().__init__()
         self.split = WideAndDeep(tables)
-        self.dropout, self.stack = Dropout(dropout), Stack(self.split.widths)
+        self.dropout, self.stack = FieldDropout(self.split.fields, dropout), Stack(self.split.widths)
         self.bias = nn.Parameter(torch.zeros(1))
 
     def forward(self, pooled: KeyedTensor) -> torch.Tensor:

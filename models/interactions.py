@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fieldcut import FieldcutError
-from fieldcut.models.click_model import Tables, key_widths
+from fieldcut.models.click_model import Tables, field_widths, key_widths
 
 MAX_PAIRED_FIELDS = 256
 # Tables learn at a rate that suits embeddings behind a perceptron. A weight on the logit itself would overshoot.
@@ -20,7 +20,8 @@ class WideAndDeep(nn.Module):
 
     def __init__(self, tables: Tables) -> None:
         super().__init__()
-        self.widths = key_widths(tables[: len(tables) // 2])
+        self.fields = field_widths(tables[: len(tables) // 2])
+        self.widths = [width for _, width in self.fields]
         self._sizes = [sum(self.widths), sum(key_widths(tables)) - sum(self.widths)]
 
     def forward(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

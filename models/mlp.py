@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from fieldcut.models.click_model import ClickModel, Tables, key_widths
-from fieldcut.models.layers import Dropout, Logit, Tower
+from fieldcut.models.click_model import ClickModel, Tables, field_widths
+from fieldcut.models.field_layers import FieldDropout, FieldTower
+from fieldcut.models.layers import Logit
 
 
 class MLP(ClickModel):
@@ -14,8 +15,8 @@ class MLP(ClickModel):
         self, tables: Tables, hidden: Sequence[int], dropout: float, input_dropout: bool, batch_norm: bool
     ) -> None:
         super().__init__()
-        self.dropout = Dropout(dropout if input_dropout else 0)
-        self.tower = Tower(sum(key_widths(tables)), hidden, dropout, batch_norm)
+        self.dropout = FieldDropout(field_widths(tables), dropout if input_dropout else 0)
+        self.tower = FieldTower(field_widths(tables), hidden, dropout, batch_norm)
         self.logit = Logit(self.tower.width)
 
     def forward(self, pooled: KeyedTensor) -> torch.Tensor:

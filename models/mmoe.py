@@ -6,8 +6,9 @@ import torch
 from torch import nn
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from fieldcut.models.click_model import ClickModel, Tables, key_widths
-from fieldcut.models.layers import Dropout, Linear, Logit, Tower
+from fieldcut.models.click_model import ClickModel, Tables, field_widths, key_widths
+from fieldcut.models.field_layers import FieldDropout, FieldLinear, FieldTower
+from fieldcut.models.layers import Logit, Tower
 
 
 class MMoE(ClickModel):
@@ -17,9 +18,10 @@ class MMoE(ClickModel):
         self, tables: Tables, tasks: int, hidden: Sequence[int], dropout: float, experts: int, tower: Sequence[int]
     ) -> None:
         super().__init__()
-        width, self.dropout = sum(key_widths(tables)), Dropout(dropout)
-        self.experts = nn.ModuleList(Tower(width, hidden, dropout) for _ in range(experts))
-        self.gates = Linear(width, tasks * experts)
+        fields, width = field_widths(tables), sum(key_widths(tables))
+        self.dropout = FieldDropout(fields, dropout)
+        self.experts = nn.ModuleList(FieldTower(fields, hidden, dropout) for _ in range(experts))
+        self.gates = FieldLinear(fields, tasks * experts)
         towers = [Tower([width, *hidden][-1], tower, dropout) for _ in range(tasks)]
         self.heads = nn.ModuleList(nn.Sequential(each, Logit(each.width)) for each in towers)
 

@@ -6,8 +6,9 @@ import torch
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from fieldcut.models.click_model import ClickModel, Tables
+from fieldcut.models.field_layers import FieldDropout, FieldTower
 from fieldcut.models.interactions import WideAndDeep
-from fieldcut.models.layers import Dropout, Logit, Tower
+from fieldcut.models.layers import Logit
 
 
 class WideDeep(ClickModel):
@@ -15,8 +16,9 @@ class WideDeep(ClickModel):
 
     def __init__(self, tables: Tables, hidden: Sequence[int], dropout: float) -> None:
         super().__init__()
-        self.split, self.dropout = WideAndDeep(tables), Dropout(dropout)
-        self.tower = Tower(sum(self.split.widths), hidden, dropout)
+        self.split = WideAndDeep(tables)
+        self.dropout = FieldDropout(self.split.fields, dropout)
+        self.tower = FieldTower(self.split.fields, hidden, dropout)
         self.logit = Logit(self.tower.width)
 
     def forward(self, pooled: KeyedTensor) -> torch.Tensor:

@@ -14,7 +14,12 @@ _DRAWS = 200
 
 
 def explain_fields(
-    search: Search, costs: Costs, cut: Cut, worth_alone: Mapping[str, float], idle: Mapping[str, str | None]
+    search: Search,
+    costs: Costs,
+    cut: Cut,
+    worth_alone: Mapping[str, float],
+    idle: Mapping[str, str | None],
+    within_groups: bool = False,
 ) -> list[dict[str, Any]]:
     """One entry per field, from the last that the search would drop to the first.
 
@@ -35,7 +40,9 @@ def explain_fields(
             {
                 "name": name,
                 "kept": name in kept,
-                "reason": "kept" if name in kept else idle.get(name) or _reason(step, worth_alone.get(name, 0), kept),
+                "reason": "kept"
+                if name in kept
+                else idle.get(name) or _reason(step, worth_alone.get(name, 0), kept, within_groups),
             }
             | {"worth": step.worth, "error": step.error, "keep_chance": chance}
             for name in step.move.fields
@@ -43,10 +50,12 @@ def explain_fields(
     return [entry | {"cost": full.saving(Move((entry["name"],)))} for entry in entries]
 
 
-def _reason(step: Step, worth_alone: float, kept: set[str]) -> str:
+def _reason(step: Step, worth_alone: float, kept: set[str], within_groups: bool) -> str:
     if step.partner and step.partner not in kept:
         return f"helps only with {step.partner}"
     if worth_alone and step.worth < worth_alone / 4:
+        if within_groups and not step.closest:
+            return "little help within groups"
         return f"covered by {step.closest or 'other fields'}"
     return "too costly" if worth_alone or step.worth > 2 * step.error else "no signal"
 

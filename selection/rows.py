@@ -21,16 +21,26 @@ class Items:
 
 
 @dataclass(frozen=True)
+class Groups:
+    """The number of each row's group, among the `count` that all batches and ranks have together."""
+
+    numbers: torch.Tensor
+    count: int
+
+
+@dataclass(frozen=True)
 class Rows:
     """`labels` and `weights` are [rows, tasks], and a missing label has weight 0. `features` may end in filler rows.
 
     `keys` number the rows. If they are a row's own, its gates do not depend on the rank that it lands on.
+    With `groups`, only the order of the rows within each one matters.
     """
 
     features: KeyedJaggedTensor
     labels: torch.Tensor
     weights: torch.Tensor
     keys: torch.Tensor | None = None
+    groups: Groups | None = None
 
     def scaled(self, factors: torch.Tensor) -> "Rows":
         """With each task's weights multiplied by its factor."""

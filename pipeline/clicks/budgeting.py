@@ -20,6 +20,7 @@ from fieldcut.selection.tables import Cut, embedding_bytes
 def full_schema(dataset: Dataset, settings: FieldRules, model: ModelSettings) -> Schema:
     """That of the full model, which lacks the banned fields and has no leak."""
     check_fields(dataset.schema, {"budget.ban": settings.ban, "budget.allow": settings.allow})
+    settings.check_groups("group" in dataset.extras)
     allowed = tuple(name for name in dataset.schema.fields if name not in settings.ban)
     if not allowed:
         raise FieldcutError("budget.ban names every field. Leave at least one.")

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 
+from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.network import ClickNetwork
 from fieldcut.pipeline.clicks.scored_rows import in_parts, with_scores
@@ -58,6 +58,7 @@ class Holdout:
         columns = [*label_columns(len(self._labels)), "weight", *{"group"}.intersection(dataset.extras)]
         files = zip(encoded.read(dataset.folder, columns), of_files, starts, strict=False)
         rows = pa.concat_tables(table.take(numbers - start) for table, numbers, start in files)
+        self.groups = rows["group"].to_numpy() if "group" in columns else np.arange(len(rows))
         self._tasks = [_of_task(rows, task, len(self._labels), negative_weight) for task in range(len(self._labels))]
 
     def __len__(self) -> int:
@@ -100,8 +101,8 @@ class Holdout:
 class StreamedHoldout:
     """All the test rows. A rank holds only a bounded stretch of them at a time, with its scores."""
 
-    def __init__(self, dataset: Dataset, world: World, room: int, scratch: Path) -> None:
-        self._dataset, self._split, self._world, self._scratch = dataset, dataset.splits["test"], world, scratch
+    def __init__(self, dataset: Dataset, world: World, room: int, cache: Cache) -> None:
+        self._dataset, self._split, self._world, self._cache = dataset, dataset.splits["test"], world, cache
         # Rows stay on the device only if they are all one stretch.
         self._lanes = functools.lru_cache(1)(lambda number: self._lanes_of(number, room))
         self._stretches = _stretches(self._split, BUCKET_ROWS * world.size)
@@ -119,21 +120,19 @@ class StreamedHoldout:
             if len(numbers):
                 yield first + int(numbers.min()), scores[np.argsort(numbers)]
 
-    def scored(self, full: Sequence[StoredScores], pruned: Sequence[StoredScores], task: int) -> Parts:
-        """The rows that have this task's label."""
-
-        def chunk(first: int, stretch: EncodedSplit) -> pa.Table:
+    def chunks(
+        self, full: Sequence[StoredScores], pruned: Sequence[StoredScores], task: int, rows_before: int
+    ) -> Iterator[pa.Table]:
+        """This rank's share of the rows that have this task's label, with their scores."""
+        for first, stretch in self._world.share(_stretches(self._split, BUCKET_ROWS)):
             known, rows = self._read(stretch, self._dataset.extras, task)
             sides = ([scores(first, first + stretch.rows)[known, task] for scores in side] for side in (full, pruned))
-            return with_scores(rows, first + np.flatnonzero(known), *sides)
-
-        chunks = filter(len, itertools.starmap(chunk, self._world.share(_stretches(self._split, BUCKET_ROWS))))
-        whole_groups = self._dataset.split != AT_RANDOM
-        return in_parts(chunks, self._split.tasks[task].rows, whole_groups, self._scratch, self._world)
+            if len(rows):
+                yield with_scores(rows, rows_before + first + np.flatnonzero(known), *sides)
 
     def metrics(self, scores: StoredScores) -> dict[str, Any]:
         labels, with_groups = self._dataset.labels, "group" in self._dataset.extras
-        tallies = (tally(self.scored([scores], [], task))[0] for task in range(len(labels)))
+        tallies = (tally(scored_over([(self, [scores], [])], task))[0][0] for task in range(len(labels)))
         return by_task(labels, [each.summary(with_groups) for each in tallies])
 
     def logloss(self, scores: StoredScores) -> float:
@@ -154,6 +153,20 @@ class StreamedHoldout:
     def _lanes_of(self, number: int, room: int) -> Lanes:
         only = dataclasses.replace(self._dataset, splits=self._dataset.splits | {"test": self._stretches[number][1]})
         return only.lanes("test", self._world, room if len(self._stretches) == 1 else 0)
+
+
+def scored_over(
+    folds: Sequence[tuple[StreamedHoldout, Sequence[StoredScores], Sequence[StoredScores]]], task: int
+) -> Parts:
+    """The rows that have this task's label, from each fold's test rows and its full and pruned models' scores."""
+
+    def chunks() -> Iterator[pa.Table]:
+        for fold, (test, full, pruned) in enumerate(folds):
+            for rows in test.chunks(full, pruned, task, sum(len(earlier) for earlier, *_ in folds[:fold])):
+                yield rows.append_column("fold", [np.full(len(rows), fold, np.int8)]) if folds[1:] else rows
+
+    first, sizes = folds[0][0], [test._split.tasks[task].rows for test, *_ in folds]
+    return in_parts(chunks(), sizes, first._dataset.split != AT_RANDOM, first._cache.scratch_folder, first._world)
 
 
 def _stretches(split: EncodedSplit, rows: int) -> list[tuple[int, EncodedSplit]]:

@@ -26,6 +26,7 @@ from fieldcut.pipeline.training.learner import uses_bf16
 from fieldcut.selection.click_counts import MOST_COUNTS
 from fieldcut.selection.elimination.pairs import pair_bytes
 from fieldcut.selection.judging.comparison import SAMPLED_ROWS
+from fieldcut.selection.judging.looks import plan_looks
 from fieldcut.selection.tables import embedding_bytes
 
 _TRACED_ROWS = 16
@@ -139,7 +140,8 @@ def _activations(sizes: _Sizes, amounts: Amounts, valid: int, job: ClickJob, clu
 
 def _holdouts(valid: int, test: int, job: ClickJob) -> int:
     """The validation rows, one bucket of test rows, and the samples of scores. The factors are measured bytes."""
-    models, judged = 2 * getattr(getattr(job, "verdict", None), "seeds", 0) or 1, min(test, BUCKET_ROWS)
+    seeds = plan_looks(job.verdict.seeds, 1)[-1].seeds if hasattr(job, "verdict") else 0
+    models, judged = max(2 * seeds, 1), min(test, BUCKET_ROWS)
     return 150 * valid + judged * (200 + 32 * models) + min(judged, SAMPLED_ROWS) * 80 * models
 
 

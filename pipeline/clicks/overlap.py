@@ -19,14 +19,10 @@ def check_overlap(
     folder: Location, splits: Mapping[str, EncodedSplit], tasks: Sequence[Task], checksums: Sequence[list[int]]
 ) -> bool:
     """Raises FieldcutError for copies of training rows. Returns whether the test rows repeat the validation rows."""
-    rule, stride = tasks[0].rule, np.uint64(-(-sum(split.rows for split in splits.values()) // _SAMPLED_ROWS))
+    rule = tasks[0].rule
     if tasks[0].source.settings.duplicates == "allow":
         return False
-    hashes = {}
-    for name, split in splits.items():
-        # A bounded sample, which holds all the copies of a row or none.
-        chunks = (rows[ROW_HASH].to_numpy() for rows in split.read(folder, [ROW_HASH]))
-        hashes[name] = np.sort(np.concatenate([chunk[chunk % stride == 0] for chunk in chunks]))
+    hashes = _sampled_hashes(folder, splits)
     # Files of a few different rows, such as those sorted by their only field, can be equal by chance.
     if len(_repeats(hashes["train"])) >= _MIN_DIFFERENT_ROWS:
         _refuse_equal_files(tasks, checksums)
@@ -42,6 +38,19 @@ def check_overlap(
         for name in ("valid", "test")
     ]
     return rule.method == "given" and (sums[0] == sums[1] or bool(_shared_share(hashes["valid"], hashes["test"])))
+
+
+def has_copies(folder: Location, splits: Mapping[str, EncodedSplit]) -> bool:
+    return bool(_copied_share(np.concatenate(list(_sampled_hashes(folder, splits).values()))))
+
+
+def _sampled_hashes(folder: Location, splits: Mapping[str, EncodedSplit]) -> dict[str, Array]:
+    """A bounded sample of each split, in rising order, which holds all the copies of a row or none."""
+    stride, hashes = np.uint64(-(-sum(split.rows for split in splits.values()) // _SAMPLED_ROWS)), {}
+    for name, split in splits.items():
+        chunks = (rows[ROW_HASH].to_numpy() for rows in split.read(folder, [ROW_HASH]))
+        hashes[name] = np.sort(np.concatenate([chunk[chunk % stride == 0] for chunk in chunks]))
+    return hashes
 
 
 def _refuse_equal_files(tasks: Sequence[Task], checksums: Sequence[list[int]]) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -46,24 +47,14 @@ def prepare(
     settings that an earlier run gave them.
     """
     given = Schema.load(Location.of(tables)) if tables else grow
-    if not settings.locations():
-        settings = world.machine.from_leader(lambda: demo_settings(settings, cache))
-    if settings.path and (Location.of(settings.path) / MANIFEST).exists():
+    if is_prepared(settings):
         return _open_prepared(settings, given)
-    locations = settings.locations()
-    files = world.machine.from_leader(
-        lambda: {name: find_files(text, settings.pattern) for name, text in locations.items()}
-    )
-    if len(set(world.gather(digest([[file.identity for file in found] for found in files.values()])))) > 1:
-        world = world.machine  # Each machine has a copy of its own, which only the encoded rows can show to be equal.
-    sources = {name: Source(found, settings, cache, world) for name, found in files.items()}
-    for split in sources.keys() & {"valid", "test"}:
-        if shared := _same_files(sources, "train", split):
-            raise FieldcutError(f"{min(shared)} is in both data.train and data.{split}. Hold it out of training.")
+    sources, world = open_sources(settings, cache, world)
+    settings = next(iter(sources.values())).settings
     entry = cache.entry(
         "datasets",
-        {name: ([file.identity for file in files[name]], source.side_identities) for name, source in sources.items()},
-        dataclasses.replace(settings, **dict.fromkeys(locations)),  # type: ignore[arg-type]
+        {name: (source.identities, source.side_identities) for name, source in sources.items()},
+        dataclasses.replace(settings, **dict.fromkeys(sources)),  # type: ignore[arg-type]
         given and (given.fingerprint, bool(grow)),
         settled,
     )
@@ -72,6 +63,32 @@ def prepare(
             dataset = _build(entry, sources, given, bool(grow), settled or {}, scratch, cache, world)
             world.machine.from_leader(lambda: _store(dataset, entry, cache))
     return Dataset.load(Location.of(entry))
+
+
+def is_prepared(settings: DataSettings) -> bool:
+    return bool(settings.path and (Location.of(settings.path) / MANIFEST).exists())
+
+
+def open_sources(settings: DataSettings, cache: Cache, world: World) -> tuple[dict[str, Source], World]:
+    """The raw rows of each of the settings' `locations`, and the ranks that can share the work on them."""
+    if not settings.locations():
+        settings = world.machine.from_leader(lambda: demo_settings(settings, cache))
+    files = world.machine.from_leader(
+        lambda: {name: find_files(text, settings.pattern) for name, text in settings.locations().items()}
+    )
+    if len(set(world.gather(digest([[file.identity for file in found] for found in files.values()])))) > 1:
+        world = world.machine  # Each machine has a copy of its own, which only the encoded rows can show to be equal.
+    sources = {name: Source(found, settings, cache, world) for name, found in files.items()}
+    for split in sources.keys() & {"valid", "test"}:
+        if shared := _same_files(sources, "train", split):
+            raise FieldcutError(f"{min(shared)} is in both data.train and data.{split}. Hold it out of training.")
+    return sources, world
+
+
+def training_rows(tasks: Sequence[Task], world: World, columns: list[str]) -> Iterator[pa.Table]:
+    """This rank's share."""
+    own = world.share([task for task in tasks if "train" in task.splits])
+    return (rows for task in own for *_, rows in task.read(columns, ["train"]))
 
 
 def _store(dataset: Dataset, entry: Path, cache: Cache) -> None:
@@ -137,14 +154,9 @@ def _build(
         (frozen, {}) if frozen else outline_fields(columns, samples["train"], tasks, given, settled, world)
     )
     check_sizes(schema)
-
-    def training_rows(names: list[str]) -> Iterator[pa.Table]:
-        own = world.share([task for task in tasks if "train" in task.splits])
-        return (rows for task in own for *_, rows in task.read(names, ["train"]))
-
     distinct: dict[str, int] = {}
     if grow or not frozen:
-        schema, distinct = with_vocabularies(schema, training_rows, settings, scratch, world)
+        schema, distinct = with_vocabularies(schema, partial(training_rows, tasks, world), settings, scratch, world)
     problems, profile = Problems(), {}
     with problems.collecting():
         profile = profile_fields(schema, samples, distinct, settings)

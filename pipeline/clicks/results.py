@@ -1,7 +1,6 @@
 """The parts of `result.json` that compare a full and a pruned model."""
 
 import copy
-import dataclasses
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,8 @@ from fieldcut.configs.jobs import ToleranceSettings
 from fieldcut.pipeline.data.fields.tasks import by_task
 from fieldcut.selection.judging.scored import Parts
 from fieldcut.selection.judging.tally import Tally
-from fieldcut.selection.judging.verdict import Tolerance, judge
+from fieldcut.selection.judging.tolerance import Tolerance
+from fieldcut.selection.judging.verdict import Verdict
 
 _OUTCOMES = ("worse", "inconclusive", "safe")
 
@@ -19,12 +19,12 @@ def tolerance_of(settings: ToleranceSettings) -> Tolerance:
     return Tolerance(settings.tolerance, settings.metric, settings.calibration_tolerance)
 
 
-def judged(parts: Parts, tallies: Sequence[Tally], tolerance: Tolerance) -> dict[str, Any]:
-    seeds, with_groups = len(parts.form.full), parts.form.groups is not None
+def judged(parts: Parts, tallies: Sequence[Sequence[Tally]], verdict: Verdict) -> dict[str, Any]:
+    seeds = len(parts.form.full)
     return {
-        "full": _quality(tallies[:seeds], with_groups),
-        "pruned": _quality(tallies[seeds:], with_groups),
-        "verdict": dataclasses.asdict(judge(parts, tolerance, tallies)),
+        "full": _quality(parts, [models[:seeds] for models in tallies]),
+        "pruned": _quality(parts, [models[seeds:] for models in tallies]),
+        "verdict": verdict.plain(),
     }
 
 
@@ -47,11 +47,12 @@ def over_tasks(labels: Sequence[str], results: Sequence[dict[str, Any]]) -> dict
     return sides | {"verdict": copy.deepcopy(verdicts[worst]) | joined | {"task": worst, "tasks": verdicts}}
 
 
-def _quality(seeds: Sequence[Tally], with_groups: bool) -> dict[str, Any]:
+def _quality(parts: Parts, folds: Sequence[Sequence[Tally]]) -> dict[str, Any]:
     """The first seed's metrics stand at the top, since `model/` is that seed's model."""
-    per_seed = [seed.summary(with_groups) for seed in seeds]
+    per_seed = [seed.summary(parts.form.groups is not None) for seeds in folds for seed in seeds]
+    rows = [size for size, seeds in zip(parts.fold_rows, folds, strict=True) for _ in seeds]
     mean = {
-        name: None if value is None else statistics.fmean(metrics[name] or 0 for metrics in per_seed)
+        name: None if value is None else statistics.fmean([metrics[name] or 0 for metrics in per_seed], rows)
         for name, value in per_seed[0].items()
     }
-    return per_seed[0] | {"mean": mean, "seeds": per_seed, "calibration": seeds[0].calibration()}
+    return per_seed[0] | {"mean": mean, "seeds": per_seed, "calibration": folds[0][0].calibration()}

@@ -71,7 +71,7 @@ class ScoreFiles:
             if source.rows != truth.rows:
                 raise _mismatch(path, f"{source.rows:,} against {truth.rows:,}")
         parts = in_parts(
-            self._chunks(labelled, files, full, pruned), truth.rows, True, self._cache.scratch_folder, world
+            self._chunks(labelled, files, full, pruned), [truth.rows], True, self._cache.scratch_folder, world
         )
         differing, values, checksums = zip(*world.gather((self._differing, self._values, self.checksum)), strict=True)
         self.checksum = sum(checksums)

@@ -25,12 +25,14 @@ def with_scores(rows: pa.Table, numbers: Array, full: Sequence[Array], pruned: S
     return pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | {"number": numbers} | scores)
 
 
-def in_parts(chunks: Iterable[pa.Table], rows: int, whole_groups: bool, scratch: Path, world: World) -> Parts:
-    """`chunks` are this rank's share of the `rows`, as `with_scores` gives them."""
+def in_parts(
+    chunks: Iterable[pa.Table], fold_rows: Sequence[int], whole_groups: bool, scratch: Path, world: World
+) -> Parts:
+    """`chunks` are this rank's share of the rows, as `with_scores` gives them. They may have a `fold`."""
 
     def buckets_of(chunk: pa.Table) -> Array:
         if "group" in chunk.column_names:
-            return mix(chunk["group"].to_numpy()) % np.uint64(bucket_count(rows))
+            return mix(chunk["group"].to_numpy()) % np.uint64(bucket_count(sum(fold_rows)))
         return chunk["number"].to_numpy() // BUCKET_ROWS
 
     buckets, spool, form = (
@@ -42,7 +44,7 @@ def in_parts(chunks: Iterable[pa.Table], rows: int, whole_groups: bool, scratch:
         part = _scored(pa.concat_tables(buckets.read(bucket)).sort_by("number"), whole_groups)
         spool.put(0, part)
         form = part.take(np.arange(0))
-    return Parts(lambda: spool.get(0), next(filter(None, world.gather(form))), rows, world.gather, world.add_up)
+    return Parts(lambda: spool.get(0), next(filter(None, world.gather(form))), fold_rows, world.gather, world.add_up)
 
 
 def _scored(rows: pa.Table, whole_groups: bool) -> Scored:
@@ -63,4 +65,5 @@ def _scored(rows: pa.Table, whole_groups: bool) -> Scored:
         whole_groups,
         {name: Categories(each.dictionary.to_pylist(), each.indices.to_numpy()) for name, each in segments.items()},
         None if days is None else Categories(day_names(days.dictionary.to_numpy()).tolist(), days.indices.to_numpy()),
+        rows["fold"].to_numpy() if "fold" in names else None,
     )

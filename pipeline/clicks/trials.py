@@ -45,7 +45,10 @@ class Wanted(NamedTuple):
 
 
 class Trials:
-    """`full` is the largest model that will be trained. By default it has all the fields."""
+    """`full` is the largest model that will be trained. By default it has all the fields.
+
+    `taken` is how much of the room for resident rows another one holds.
+    """
 
     def __init__(
         self,
@@ -57,6 +60,7 @@ class Trials:
         start: StoredModel | None = None,
         cluster: Cluster | None = None,
         full: Schema | None = None,
+        taken: int = 0,
     ) -> None:
         self.dataset, self._job, self._world, self._keep_scores = dataset, job, world, keep_scores
         self.store = TrialStore(folders, job.checkpoint_seconds, Cache(job.cache), world)
@@ -65,14 +69,14 @@ class Trials:
         self._cluster, self._fitting = cluster or Cluster.of(world), set[str]()
         self._needs = click_needs(self._full, Amounts.of(dataset), job, self._cluster)
         # On several ranks, one that also trains alone keeps rows twice.
-        room = self._needs.resident_room // min(world.size, 2)
+        room = max(self._needs.resident_room - taken, 0) // min(world.size, 2)
         rooms = {
             name: room * split.rows // sum(each.rows for each in dataset.splits.values())
             for name, split in dataset.splits.items()
         }
         self._lanes = dataset.lanes("train", world, rooms["train"])
         self.valid = Holdout(dataset, "valid", world, rooms["valid"], job.train.validation_rows)
-        self.test = StreamedHoldout(dataset, world, rooms["test"], Cache(job.cache).scratch_folder)
+        self.test = StreamedHoldout(dataset, world, rooms["test"], Cache(job.cache))
         self._start = start
 
     def of_model(self, model: ModelSettings) -> "Trials":
@@ -82,6 +86,11 @@ class Trials:
         other._job = dataclasses.replace(self._job, model=model)
         other._needs = click_needs(self._full, Amounts.of(self.dataset), other._job, self._cluster)
         return other
+
+    def of_data(self, dataset: Dataset, full: Schema) -> "Trials":
+        """The same model and folders, on other splits."""
+        taken = self._needs.device["Resident rows"]
+        return Trials(dataset, self._job, self._world, self._folders, cluster=self._cluster, full=full, taken=taken)
 
     def learner(self, schema: Schema, seed: int) -> ClickLearner:
         learner = ClickLearner(

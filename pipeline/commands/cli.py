@@ -85,25 +85,29 @@ def job_for(command: str, arguments: list[str]) -> Any:
     job = compose_job(command, arguments)
     if earlier_run := getattr(job, "from_run", None):
         job = compose_job(command, arguments, _settings_of(earlier_run, command, as_plain(job)))
-    elif isinstance(job, ClickJob) and job.train.epochs == 1 and (rates := _stored_rates(job.out)):
-        job = compose_job(command, arguments, {"train": rates})
+    elif isinstance(job, ClickJob) and (kept := _stored_defaults(job)):
+        job = compose_job(command, arguments, kept)
     if isinstance(job, CompareJob) and not (job.drop or job.cut or job.add):
         raise FieldcutError("Say what to compare: drop=[a,b], cut=RUN/pruned.yaml or add=[a].")
     check_named_settings(job)
     return job
 
 
-def _stored_rates(out: str | None) -> dict[str, Any]:
-    """A run keeps the tables' rates that it began with. Format version 1 had other defaults for one epoch."""
+def _stored_defaults(job: Any) -> dict[str, Any]:
+    """A run keeps the settings that it began with, where format version 1 had other defaults."""
     from fieldcut.configs.train_settings import ONE_EPOCH_TABLES
 
-    if not out or ("://" not in out and not Path(out).expanduser().exists()):
+    if not job.out or ("://" not in job.out and not Path(job.out).expanduser().exists()):
         return {}
     from fieldcut.pipeline.base.storage import Location, load_document
 
-    config = Location.of(out) / "config.yaml"
-    stored = load_document(config).get("train") if config.exists() else None
-    return {key: stored[key] for key in ONE_EPOCH_TABLES if key in stored} if isinstance(stored, dict) else {}
+    config = Location.of(job.out) / "config.yaml"
+    stored, kept = load_document(config) if config.exists() else {}, {}
+    if job.train.epochs == 1 and isinstance(train := stored.get("train"), dict):
+        kept["train"] = {key: train[key] for key in ONE_EPOCH_TABLES if key in train}
+    if hasattr(job, "verdict") and isinstance(verdict := stored.get("verdict"), dict) and verdict.get("seeds") == 3:
+        kept["verdict"] = {"seeds": 3}
+    return kept
 
 
 def _settings_of(run: str, command: str, known: dict[str, Any]) -> dict[str, Any]:

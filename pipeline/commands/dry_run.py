@@ -1,6 +1,8 @@
 """A dry run: the plan, and on the machine at hand about how long the job will take."""
 
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from fieldcut.configs.checks import parse_bytes
 from fieldcut.configs.jobs import ClickJob, CompareJob, SelectJob
@@ -19,10 +21,27 @@ from fieldcut.pipeline.runtime.memory import Cluster, Needs
 from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
 from fieldcut.selection.judging.confirm import MAX_RETRAININGS
+from fieldcut.selection.judging.looks import Look, most_trainings
 
 _WARM_UP_STEPS, _TIMED_STEPS = 8, 24
 _USUAL_EPOCHS = 5
 _SEARCH_TRAININGS = 2
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a job does beside one training: the `looks` of its verdict, and a search that may need confirming."""
+
+    looks: Sequence[Look]
+    searches: int = 0
+    confirms: bool = False
+
+    def trainings(self, looks: int) -> int:
+        """At most, if it stops after that many."""
+        judging = 2 * most_trainings(self.looks[:looks])
+        # With folds, other rows confirm the cut. Without, the first seed's trainings serve twice.
+        shared = min(judging, 2) if self.looks[-1].folds == 1 else 0
+        return max(judging + (1 + MAX_RETRAININGS - shared) * self.confirms, 1)
 
 
 def plan_elsewhere(job: ClickJob, world: World) -> None:
@@ -55,24 +74,25 @@ def _show_plans(schema: Schema, amounts: Amounts, job: ClickJob, cluster: Cluste
     return needs
 
 
-def show_estimate(job: ClickJob, dataset: Dataset, schema: Schema, world: World, has_limits: bool = True) -> None:
+def show_estimate(job: ClickJob, dataset: Dataset, schema: Schema, world: World, work: Work | None = None) -> None:
     needs = _show_plans(schema, Amounts.of(dataset), job, Cluster.of(world))
     learner = ClickLearner(dataset, dataset.lanes("train", world, 0), schema, job, job.seed, world, needs)
     times = [time.perf_counter() for _ in learner.steps(_WARM_UP_STEPS + _TIMED_STEPS)]
     epoch = (times[-1] - times[_WARM_UP_STEPS - 1]) / _TIMED_STEPS * learner.steps_per_epoch
-    searches, trainings = 0, 1
-    if isinstance(job, SelectJob):
-        seeds, searches = job.verdict.seeds, 0 if job.from_run else 1
-        trainings = max(seeds, 1) + seeds + (0 if has_limits else MAX_RETRAININGS - min(seeds, 1))
-    elif isinstance(job, CompareJob):
-        trainings = 2 * job.verdict.seeds
-    total = epoch * (trainings + searches * _SEARCH_TRAININGS)
-    usual = min(_USUAL_EPOCHS, job.train.epochs)
+    work = work or Work([Look(1, 0)])
+    trainings, most, usual = work.trainings(1), work.trainings(len(work.looks)), min(_USUAL_EPOCHS, job.train.epochs)
+    total = epoch * (trainings + work.searches * _SEARCH_TRAININGS)
     say(
-        f"Dry run: {searches} search and {'' if has_limits else 'up to '}{trainings} training{'s' * (trainings > 1)}. "
+        f"Dry run: {work.searches} search and {'up to ' * work.confirms}{trainings} training{'s' * (trainings > 1)}. "
         f"An epoch takes {duration(epoch)}."
     )
     say(
         f"About {duration(total * usual)} if each training stops after {usual} epochs; "
-        f"{duration(total * job.train.epochs)} if each runs all {job.train.epochs}. Nothing was written."
+        f"{duration(total * job.train.epochs)} if each runs all {job.train.epochs}."
     )
+    if most > trainings:
+        say(
+            f"While the verdict is open it goes on, to at most {most} trainings in all ({work.looks[-1]}). "
+            f"That would add about {duration((most - trainings) * epoch * usual)}."
+        )
+    say("Nothing was written.")

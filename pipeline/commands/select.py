@@ -1,38 +1,44 @@
 """`fieldcut select`: search, prune, retrain, verify, report."""
 
 import dataclasses
+import functools
+import math
 from typing import Any
 
 from fieldcut import FieldcutError
 from fieldcut.configs.jobs import SelectJob
 from fieldcut.pipeline.base.cache import Cache
+from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.base.storage import Location, digest, load_document, save_document
 from fieldcut.pipeline.clicks.budgeting import plan_budget
-from fieldcut.pipeline.clicks.cuts import try_cut, wanted
+from fieldcut.pipeline.clicks.cuts import try_cut
 from fieldcut.pipeline.clicks.dataset import Dataset
+from fieldcut.pipeline.clicks.folds import Folds
 from fieldcut.pipeline.clicks.holdout import search_rows
 from fieldcut.pipeline.clicks.results import tolerance_of
-from fieldcut.pipeline.clicks.search import search_fields
+from fieldcut.pipeline.clicks.retraining import Retraining, wanted
+from fieldcut.pipeline.clicks.search import SEARCH, search_fields, search_key
 from fieldcut.pipeline.clicks.trials import Trials
 from fieldcut.pipeline.commands.common import load_data, save_inferred
-from fieldcut.pipeline.commands.dry_run import plan_elsewhere, show_estimate
+from fieldcut.pipeline.commands.dry_run import Work, plan_elsewhere, show_estimate
+from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.report.page import write_page
 from fieldcut.pipeline.report.terminal import show_selection
 from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.training.trial_store import Trial
 from fieldcut.selection.curve import Point, Search
 from fieldcut.selection.explain import explain_fields
-from fieldcut.selection.judging.comparison import compare
+from fieldcut.selection.judging.comparison import compare, tally
 from fieldcut.selection.judging.confirm import Attempt, confirm_cut
 from fieldcut.selection.judging.difference import Difference
+from fieldcut.selection.judging.looks import Look, plan_looks
 from fieldcut.selection.judging.metrics import entropy
-from fieldcut.selection.judging.verdict import SIGNS
+from fieldcut.selection.judging.scored import Parts
 from fieldcut.selection.tables import Cut
 
-_SEARCH = "search.json"
-_SEARCH_FACTS = ("selector", "seconds", "training_seconds", "step_time_ratio", "gate_steps", "gates")
+_SEARCH_FACTS = ("selector", "seconds", "training_seconds", "step_time_ratio", "gate_steps", "gates", "rows")
 
 
 def run(job: SelectJob, world: World) -> None:
@@ -41,10 +47,9 @@ def run(job: SelectJob, world: World) -> None:
     folder = RunFolder("select", job, job.out, world)
     dataset = load_data(job, world)
     check_names(job.sharding, dataset.schema.configs())
-    if job.dry_run:
-        schema, _, budget = plan_budget(dataset, job.budget, job.model)
-        return show_estimate(job, dataset, schema, world, bool(budget.limits))
     selection = Selection(job, dataset, folder, world)
+    if job.dry_run:
+        return show_estimate(job, dataset, selection.schema, world, selection.work)
     with folder.claimed(dataset.key):
         result = folder.load(RESULT)
         if result is None:
@@ -62,25 +67,35 @@ class Selection:
     def __init__(self, job: SelectJob, dataset: Dataset, folder: RunFolder, world: World) -> None:
         self._job, self._dataset, self._folder, self._world = job, dataset, folder, world
         self.schema, self._costs, self.budget = plan_budget(dataset, job.budget, job.model)
-        self._search_key = digest(dataset.key, self.schema.fingerprint)
-        earlier = [Location.of(job.from_run)] if job.from_run else []
-        self._earlier_search = self._load_search(earlier[0]) if earlier else None
-        self.trials = Trials(dataset, job, world, [folder.location, *earlier], full=self.schema)
+        self._key, self._within_groups = search_key(dataset, self.schema), job.budget.metric == "gauc"
+        self._earlier = [Location.of(job.from_run)] if job.from_run else []
+        self._earlier_search = self._load_search(self._earlier[0]) if self._earlier else None
+        self._folds = Folds(dataset, job, world)
+
+    @functools.cached_property
+    def trials(self) -> Trials:
+        return Trials(self._dataset, self._job, self._world, [self._folder.location, *self._earlier], full=self.schema)
+
+    @property
+    def work(self) -> Work:
+        earlier = self._earlier_search
+        looks = self._looks(earlier.get("folds", 1) if earlier else self._folds.count_after_search)
+        return Work(looks, 0 if earlier else 1, not self.budget.limits)
 
     def carry_out(self) -> dict[str, Any]:
         job, costs = self._job, self._costs
-        own = self._folder.load(_SEARCH)
-        stored = own if own and own["key"] == self._search_key else self._earlier_search or self._search()
-        self._folder.save(_SEARCH, stored)
-        search = Search.from_plain(stored).under(self.budget, costs)
+        own = self._folder.load(SEARCH)
+        stored = own if own and own["key"] == self._key else self._earlier_search or self._search()
+        self._folder.save(SEARCH, stored)
+        search, looks = Search.from_plain(stored).under(self.budget, costs), self._looks(stored.get("folds", 1))
         decided = bool(self.budget.limits) or search.rejected is not None
-        attempts = [] if decided else self._confirm(search)
+        attempts = [] if decided else self._confirm(search, stored.get("folds", 1), looks[-1])
         cleared = max((attempt.steps for attempt in attempts if attempt.cleared), default=0)
         cut = search.choose(self.budget, costs) if decided else search.cut_at(cleared, costs)
         pruned_schema, profile = self.schema.cut(cut), self._dataset.profile
         self._world.from_leader(lambda: pruned_schema.save(self._folder / "pruned.yaml"))
 
-        result = try_cut(self.trials, self.schema, pruned_schema, job)
+        result = try_cut(Retraining(self.trials, self._folds, self.schema, pruned_schema, job, self._world), looks)
         result["budget"]["limits"] = dict(self.budget.limits)
         if verdict := result["verdict"]:
             if cut == Cut(tuple(costs.fields)) and not self.budget.limits:
@@ -94,48 +109,65 @@ class Selection:
                 cut,
                 {name: field.worth_alone for name, field in profile.items()},
                 {name: field.idle for name, field in profile.items()},
+                self._within_groups,
             ),
-            "search": {key: stored[key] for key in _SEARCH_FACTS},
+            "search": {key: stored.get(key) for key in _SEARCH_FACTS},
             "curve": self._curve(search, cut),
             **self._folder.provenance(),
         }
 
-    def _train(self, cut: Cut | None, seed: int, with_model: bool = False) -> Trial:
-        schema = self.schema if cut is None else self.schema.cut(cut)
-        return self.trials.get_all([wanted(schema, self.schema, seed, with_model)], self._job.spread)[0]
+    def _looks(self, folds: int) -> list[Look]:
+        """`folds` is the number that the search kept away from."""
+        return plan_looks(self._job.verdict.seeds, min(folds, self._folds.count))
 
     def _load_search(self, run: Location) -> dict[str, Any]:
-        stored = load_document(run / _SEARCH)
-        if stored["key"] != self._search_key:
+        stored = load_document(run / SEARCH)
+        if stored["key"] != self._key:
             raise FieldcutError(f"The data or budget.ban differ from those of {run}. Search again, without from_run=.")
+        if stored.get("within_groups", False) != self._within_groups:
+            raise FieldcutError(f"{run} was searched for another budget.metric. Search again, without from_run=.")
         return stored
 
     def _search(self) -> dict[str, Any]:
-        job, may_be_the_model = self._job, not self.budget.limits
+        job, may_be_the_model, folds = self._job, not self.budget.limits, self._folds.count_after_search
         # If no cut clears the tolerance, the first full model is the run's. The verdict needs the others in any case.
-        seeds = range(job.seed, job.seed + max(job.verdict.seeds, may_be_the_model or not job.selection.model))
+        seeds = max(self._looks(folds)[0].seeds, may_be_the_model or not job.selection.model)
         self.trials.get_all(
-            [wanted(self.schema, self.schema, seed, may_be_the_model and seed == job.seed) for seed in seeds],
+            [wanted(self.schema, self.schema, job.seed + n, may_be_the_model and not n) for n in range(seeds)],
             job.spread,
         )
-        return {"key": self._search_key} | search_fields(self.trials, self.schema, self._costs, self.budget, self._job)
+        rows = self._folds.for_search(folds)
+        about = {"key": self._key, "data_key": self._dataset.key, "folds": folds, "within_groups": self._within_groups}
+        about["rows"] = (rows or self._dataset).splits["train"].rows
+        if rows:
+            say(
+                f"The test rows are few, so the search learns from {about['rows']:,} rows and leaves the rest to judge."
+            )
+        return about | search_fields(self.trials, self.schema, self._costs, self.budget, job, rows)
 
-    def _confirm(self, search: Search) -> list[Attempt]:
-        valid, seed, tolerance = self.trials.valid, self._job.seed, tolerance_of(self._job.budget)
+    def _confirm(self, search: Search, folds: int, last: Look) -> list[Attempt]:
+        """On the rows that were left to the search, since it is part of choosing the cut."""
+        job, rows, tolerance = self._job, self._folds.for_search(folds), tolerance_of(self._job.budget)
+        trials = self.trials.of_data(rows, self.schema) if rows else self.trials
+
+        def scores(schema: Schema, with_model: bool) -> Array:
+            model = wanted(schema, self.schema, job.seed, with_model, " on the search's rows" * bool(rows))
+            return trials.get_all([model], job.spread)[0].valid_scores
+
+        valid, full = trials.valid, scores(self.schema, False)
         unused = ~valid.leading(search_rows(len(valid)))
-        full = self._train(None, seed).valid_scores
-        if any(len(set(rows.labels)) < 2 for rows in valid.scored(full, among=unused)):
+        of_tasks = (tally(Parts.of(own))[0][0] for own in valid.scored(full, among=unused) if len(own.labels))
+        if sum(not math.isnan(model.values[tolerance.tallied]) for model in of_tasks) < len(self._dataset.labels):
             raise FieldcutError("There are too few validation rows to confirm a cut. Use more, or set budget.fields.")
 
         def retrain(point: Point) -> Difference:
-            pruned = self._train(search.cut_at(point.steps, self._costs), seed, with_model=True).valid_scores
-            changes = [compare(rows, tolerance.metric) for rows in valid.scored(full, pruned, unused)]
-            return min(changes, key=lambda change: SIGNS[tolerance.metric] * change.delta)
+            pruned = scores(self.schema.cut(search.cut_at(point.steps, self._costs)), not rows)
+            changes = [compare(own, tolerance.tallied) for own in valid.scored(full, pruned, unused)]
+            return min(changes, key=lambda change: tolerance.gain(change.delta))
 
+        growth = len(self.trials.test) * last.folds / self._folds.inflation(last.folds) / unused.sum()
         base_entropy = entropy(self._dataset.click_rates("valid")[0])
-        return confirm_cut(
-            search.curve(self._costs), retrain, tolerance, base_entropy, len(self.trials.test) / unused.sum()
-        )
+        return confirm_cut(search.curve(self._costs), retrain, tolerance, base_entropy, growth)
 
     def _count_verdict(self, cut: Cut) -> int:
         """Each look at the test rows makes the next one less trustworthy, so runs that share a search keep count.
@@ -144,7 +176,7 @@ class Selection:
         """
         job = self._job
         name = f"{digest(cut, job.model, job.train, job.seed, job.verdict, job.budget)}.json"
-        search = digest(load_document(self._folder / _SEARCH))
+        search = digest(load_document(self._folder / SEARCH))
         folders = [self._folder / "verdicts", Location.of(Cache(job.cache).entry("verdicts", search))]
         for folder in folders:
             save_document(folder / name, {"kept": list(cut.fields)})

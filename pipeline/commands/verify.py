@@ -16,10 +16,12 @@ from fieldcut.pipeline.clicks.warnings import model_warnings
 from fieldcut.pipeline.report.page import write_page
 from fieldcut.pipeline.report.terminal import show_verdict
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.selection.judging.census import Census
 from fieldcut.selection.judging.comparison import compare, tally
+from fieldcut.selection.judging.looks import Level
 from fieldcut.selection.judging.scored import Parts
 from fieldcut.selection.judging.tally import Tally
-from fieldcut.selection.judging.verdict import Census
+from fieldcut.selection.judging.verdict import judge
 
 # A file without labels or a key, whose AUC lags this far behind another's, may hold its rows in another order.
 _SUSPICIOUS_LAG = 0.01
@@ -38,14 +40,15 @@ def run(job: VerifyJob, world: World) -> None:
     parts = files.parts(job.full, job.pruned)
     _refuse_copies(parts, paths)
     tallies = tally(parts)
-    if files.unmatched and tallies[0].has_both_classes:
-        _check_order(parts, tallies, paths, files.unmatched)
+    (models,) = tallies
+    if files.unmatched and models[0].has_both_classes:
+        _check_order(parts, models, paths, files.unmatched)
 
-    result = judged(parts, tallies, tolerance_of(job.budget))
+    result = judged(parts, tallies, judge(parts, tolerance_of(job.budget), tallies))
     result["warnings"] = [
         warning
         for side, first in (("full", 0), ("pruned", len(job.full)))
-        for warning in model_warnings(f"The {side} model", tallies[first].deviation, result[side])
+        for warning in model_warnings(f"The {side} model", models[first].deviation, result[side])
     ]
     result |= folder.provenance()
     with folder.claimed(CONTENT_KEY + digest(files.checksum)):
@@ -69,11 +72,11 @@ def _check_order(parts: Parts, tallies: Sequence[Tally], paths: Sequence[str], u
     aucs, census = [model.values["auc"] for model in tallies], Census(parts)
     best = int(np.argmax(aucs))
     for index, (path, model) in enumerate(zip(paths, tallies, strict=True)):
-        lags = aucs[best] - aucs[index] > _SUSPICIOUS_LAG and census.beats_chance(tallies[best])
+        lags = aucs[best] - aucs[index] > _SUSPICIOUS_LAG and census.beats_chance(aucs[best])
         # A pruned model may well be worse, but hardly no better than chance.
-        unlikely = index < len(parts.form.full) or (model.deviation > 0 and not census.beats_chance(model))
+        unlikely = index < len(parts.form.full) or (model.deviation > 0 and not census.beats_chance(aucs[index]))
         suspect = path in unmatched and lags and unlikely
-        if suspect and compare(parts.between(index, best), "auc").interval(0.001)[0] > _SUSPICIOUS_LAG:
+        if suspect and compare(parts.between(index, best), "auc").at(Level(0.001)).interval()[0] > _SUSPICIOUS_LAG:
             raise FieldcutError(
                 f"{redact(path)} has an AUC of {aucs[index]:.3f}, against {aucs[best]:.3f} for {redact(paths[best])}, "
                 f"so its rows may be in another order than the labels. Add the label to each file. {MATCH_CURE}"

@@ -85,11 +85,14 @@ def show_selection(result: Mapping[str, Any], folder: Location) -> None:
 def show_verdict(result: Mapping[str, Any], folder: Location) -> None:
     verdict = result["verdict"]
     _table(
-        ["Test rows, mean of seeds" if verdict else "", *(f"{side}>" for side in words.sides(result)), "Change>"],
+        [words.judged_rows(verdict), *(f"{side}>" for side in words.sides(result)), "Change>"],
         words.comparison_rows(result),
     )
     _show_warnings(result)
-    say(words.verdict_sentence(verdict), f"bold {OUTCOME_COLOURS[verdict['outcome']]}" if verdict else None)
+    say(
+        words.verdict_sentence(verdict, "kept" in result),
+        f"bold {OUTCOME_COLOURS[verdict['outcome']]}" if verdict else None,
+    )
     say(f"Report: {folder / 'report.html'}")
 
 

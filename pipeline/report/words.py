@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fieldcut.configs.checks import listed
-from fieldcut.selection.judging.verdict import SIGNS
+from fieldcut.selection.judging.tolerance import Tolerance
 
-_METRIC_NAMES = {"auc": "AUC", "ne": "normalised entropy"}
+_METRIC_NAMES = {"auc": "AUC", "gauc": "AUC per group", "ne": "normalised entropy"}
 
 
 def size(count: float) -> str:
@@ -87,21 +87,33 @@ def _outcome(verdict: Mapping[str, Any]) -> str:
     return verdict["outcome"].replace("_", " ")
 
 
+def deciding_change(verdict: Mapping[str, Any]) -> Mapping[str, Any]:
+    return verdict["changes"][Tolerance(metric=verdict["metric"]).tallied]
+
+
+def judged_rows(verdict: Mapping[str, Any] | None) -> str:
+    """What the qualities beside a verdict are the mean of."""
+    if verdict is None:
+        return ""
+    return f"Test rows, mean of {'folds' if verdict.get('folds', 1) > 1 else 'seeds'}"
+
+
 def _measured(verdict: Mapping[str, Any], is_addition: bool) -> str:
     """An open verdict leads with what is known: the most that the smaller model can be behind."""
-    entry, name, seeds = verdict["changes"][verdict["metric"]], metric_name(verdict["metric"]), verdict["seeds"]
-    behind, lead = max(-SIGNS[verdict["metric"]] * end for end in entry["interval"]), "test"
-    if verdict["outcome"] == "inconclusive" and behind > 0 and seeds > 1:
-        lead = f"it {'gains' if is_addition else 'loses'} at most {behind:.4f}. Test"
+    entry, name, seeds = deciding_change(verdict), metric_name(verdict["metric"]), verdict["seeds"]
+    bound, folds, lead = verdict.get("bound") or 0, verdict.get("folds", 1), "test"
+    if verdict["outcome"] == "inconclusive" and bound > 0:
+        lead = f"it {'gains' if is_addition else 'loses'} at most {math.ceil(bound * 1e4) / 1e4:.4f}. Test"
     if is_addition:
         entry = {"delta": -entry["delta"], "interval": sorted(-end for end in entry["interval"])}
+    rows = f"{verdict['rows']:,} rows" + f" in {folds} folds" * (folds > 1)
     return (
-        f"{lead} {name} changes by {change(entry)} over {seeds} seed{'s' * (seeds > 1)} and {verdict['rows']:,} rows, "
+        f"{lead} {name} changes by {change(entry)} over {seeds} seed{'s' * (seeds > 1)} and {rows}, "
         f"against a tolerance of {verdict['tolerance']:g}."
     )
 
 
-def verdict_sentence(verdict: Mapping[str, Any] | None) -> str:
+def verdict_sentence(verdict: Mapping[str, Any] | None, can_retrain: bool = False) -> str:
     if verdict is None:
         return "No verdict: the cut was not retrained (verdict.seeds=0)."
     sentences, is_addition = [f"{_outcome(verdict).capitalize()}:"], "auc_gain" in verdict
@@ -115,7 +127,8 @@ def verdict_sentence(verdict: Mapping[str, Any] | None) -> str:
         subject = "Doing without" if is_addition else "It"
         sentences.append(f"{subject} cannot be called safe: {'; '.join(verdict['blockers'][:3])}{more}.")
     if needs := [f"{count:,} {what.replace('_', ' ')}" for what, count in verdict["needs"].items()]:
-        sentences.append(f"About {' and '.join(needs)} would settle it.")
+        key = f" (verdict.seeds={verdict['needs']['seeds']})" if "seeds" in verdict["needs"] and can_retrain else ""
+        sentences.append(f"About {' and '.join(needs)} would settle it{key}.")
     elif verdict["outcome"] == "inconclusive" and not verdict["blockers"]:
         sentences.append(
             "The measured change lies too close to the tolerance to say how many more seeds or rows would settle it."

@@ -1,9 +1,11 @@
 """Tables and a model, joined."""
 
 import dataclasses
+import itertools
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -52,8 +54,7 @@ class Network:
                 _initialise(shard, table, schema.fields[table.feature_names[0]].kind, deviation, seed)
             else:
                 shard.weights.zero_()  # A wide table.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with _seeded_by_parameter(seed):
             self.model: Any = build(self.tables).to(world.device)
         self._statistics = [
             statistic
@@ -91,6 +92,19 @@ class Network:
     def _settled(self, weights: torch.Tensor) -> torch.Tensor:
         self.tables.settle()
         return weights
+
+
+@contextmanager
+def _seeded_by_parameter(seed: int) -> Iterator[None]:
+    """Within the block, a layer's first weights do not depend on the sizes of the layers that were built before it."""
+    numbers = itertools.count()
+
+    def reseed(*_: object) -> None:
+        torch.default_generator.manual_seed(zlib.crc32(f"{seed}/{next(numbers)}".encode()))
+
+    with torch.random.fork_rng(devices=[]), nn.modules.module.register_module_parameter_registration_hook(reseed):
+        reseed()
+        yield
 
 
 def _initialise(shard: Shard, table: Table, kind: str, deviation: float, seed: int) -> None:

@@ -12,6 +12,7 @@ from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from fieldcut import FieldcutError
 from fieldcut.selection.elimination.surgeon import Surgeon
+from fieldcut.selection.elimination.within_groups import GroupSums
 from fieldcut.selection.gates import FieldGates, with_values
 from fieldcut.selection.ranks import sum_over_ranks
 from fieldcut.selection.selector import Probe
@@ -54,6 +55,7 @@ class Moments:
     def __init__(self, columns: Sequence[int]) -> None:
         self._columns = columns
         self._sums: list[torch.Tensor] = []
+        self._of_groups: GroupSums | None = None
 
     def add(self, probe: Probe, logits: torch.Tensor, contributions: torch.Tensor) -> None:
         chances, weights = logits.sigmoid(), probe.weights
@@ -64,10 +66,20 @@ class Moments:
             torch.stack([weights[:, 0].sum(), curvatures.sum(), (weights * curvatures).sum()]),
         ]
         self._sums = added(self._sums, sums)
+        if groups := probe.rows.groups:
+            # The slope is the columns' product with this one.
+            residuals = (probe.labels - chances) / (chances * (1 - chances)).clamp(min=1e-12)
+            columns = torch.cat([contributions, residuals.unsqueeze(2)], dim=2)
+            self._of_groups = self._of_groups or GroupSums(groups, *columns.shape[1:])
+            self._of_groups.add(groups, columns, curvatures)
 
     def surgeon(self) -> Surgeon:
         sum_over_ranks(self._sums)
         curvature, slope, (weight, summed, squared) = (total.cpu().numpy() for total in self._sums)
+        if self._of_groups:
+            between = self._of_groups.finish().products.sum(0).cpu().numpy()
+            curvature, slope = curvature - between[:-1, :-1], slope - between[:-1, -1]
+            weight = weight * self._of_groups.free_share
         if not np.isfinite(curvature).all():
             raise FieldcutError("The model's output is not finite during the search. Lower its learning rates.")
         return Surgeon(self._columns, curvature / weight, slope / weight, float(weight * summed / squared))

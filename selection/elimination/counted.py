@@ -14,6 +14,7 @@ from fieldcut.selection.click_counts import Effects
 from fieldcut.selection.elimination.contributions import added
 from fieldcut.selection.elimination.holding import holding_share, wary_prior
 from fieldcut.selection.elimination.surgeon import Price, Surgeon, best_scales
+from fieldcut.selection.elimination.within_groups import GroupSums
 from fieldcut.selection.ranks import sum_over_ranks
 from fieldcut.selection.rows import Rows
 
@@ -30,6 +31,7 @@ class EffectMoments:
     def __init__(self, counted: Effects, batches: Iterable[Rows], limits: Sequence[Sequence[int]]) -> None:
         self.limits = limits
         sums: list[torch.Tensor] = []
+        of_groups: GroupSums | None = None
         for batch in batches:
             within = counted.of(batch, limits)
             layers = [within[0], *(each - within[0] for each in within[1:])]
@@ -42,15 +44,21 @@ class EffectMoments:
                 weights.square().sum(1),
             ]
             sums = added(sums, own)
+            if batch.groups:
+                of_groups = of_groups or GroupSums(batch.groups, len(columns), columns.shape[2])
+                of_groups.add(batch.groups, columns.transpose(0, 1), batch.weights)
         sum_over_ranks(sums)
-        self._tasks = list(zip(*(each.cpu().numpy() for each in sums), strict=True))
+        gram, free = sums[0], of_groups.finish().free_share if of_groups else 1
+        between = of_groups.products if of_groups else gram[:, -1:].mT @ gram[:, -1:] / gram[:, -1:, -1:]
+        covariances = (gram - between) / (free * gram[:, -1:, -1:])
+        self._tasks = list(zip(*(each.cpu().numpy() for each in (*sums, covariances)), strict=True))
 
     def surgeons(self, columns: Sequence[int]) -> list[Surgeon]:
         """One for each task, with only these columns open."""
         surgeons, first_weight = [], self._tasks[0][0][-1, -1]
-        for gram, shared, squares in self._tasks:
+        for gram, shared, squares, covariance in self._tasks:
             weight, means = gram[-1, -1], gram[-1] / gram[-1, -1]
-            covariance, rate = gram / weight - np.outer(means, means), means[-2]
+            rate = means[-2]
             effects, spread, share = covariance[np.ix_(columns, columns)], rate * (1 - rate), weight / first_weight
             # A shrunk effect is an expected value, so what it shares with the truth is known without any label.
             # One that is the same on all these rows shares nothing, and only rounding errors would tie it to others.
@@ -65,8 +73,8 @@ class EffectMoments:
 
 def lasting_shares(effects: Effects, validation: Iterable[Rows]) -> list[float]:
     """How much of each field's counted effect holds on new rows. This needs no network, so it can take very many."""
-    fields = range(len(effects.variances))
-    surgeons, shares = EffectMoments(effects, validation, [[2**62 for _ in fields]]).surgeons(fields), []
+    fields, ungrouped = range(len(effects.variances)), (dataclasses.replace(rows, groups=None) for rows in validation)
+    surgeons, shares = EffectMoments(effects, ungrouped, [[2**62 for _ in fields]]).surgeons(fields), []
     for field in fields:
         price = Price(*np.sum([dataclasses.astuple(each.price([field])) for each in surgeons], axis=0).tolist())
         shares.append(holding_share(price, surgeons[0].rows, price.unaided))

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from fieldcut import FieldcutError
 from fieldcut.selection.elimination.contributions import Pooled, weighted_gram
 from fieldcut.selection.elimination.surgeon import best_scales
+from fieldcut.selection.elimination.within_groups import GroupSums
 from fieldcut.selection.judging.metrics import expected_auc
 from fieldcut.selection.ranks import rank_count, sum_over_ranks
+from fieldcut.selection.rows import Groups
 
 _ROWS, _ROWS_PER_COLUMN = 2048, 4
 
@@ -22,12 +24,24 @@ class Trying:
         self._columns, self._rows_wanted = columns, max(_ROWS, _ROWS_PER_COLUMN * len(columns))
         self._batches: list[Pooled] = []
         self._logits: list[torch.Tensor] = []
+        self._groups_seen: torch.Tensor | None = None
 
     def add(self, batch: Pooled, logits: torch.Tensor) -> None:
         if self._rows_wanted > 0:
-            self._rows_wanted -= batch.probe.features.stride() * rank_count()
+            self._rows_wanted -= batch.probe.features.stride() * rank_count() - self._new_groups(
+                batch.probe.rows.groups
+            )
             self._batches.append(batch)
             self._logits.append(logits)
+
+    def _new_groups(self, groups: Groups | None) -> int:
+        """The first row of a group has nothing to be compared with."""
+        if groups is None:
+            return 0
+        sum_over_ranks([sizes := groups.numbers.bincount(minlength=groups.count)])
+        before = torch.zeros_like(sizes) if self._groups_seen is None else self._groups_seen
+        self._groups_seen = before + sizes
+        return int(self._groups_seen.count_nonzero() - before.count_nonzero())
 
     def measure(self, closed: set[int]) -> tuple[float, float]:
         """The KL divergence, and the worst task's expected loss of AUC, with the other columns rescaled to fit best."""
@@ -36,27 +50,40 @@ class Trying:
         before, weights = torch.cat(self._logits), torch.cat([batch.probe.weights for batch in self._batches])
         chances = before.sigmoid()
         curvature = weights * chances * (1 - chances)
-        gram, target = (
-            weighted_gram(contributions, curvature),
-            torch.tensordot(curvature * (before - logits), contributions, 2),
+        # The first column is the logits before, and the second what they lose. The others may make up for that.
+        columns, free = self._centred(
+            torch.cat([torch.stack([before, before - logits], 2), contributions], 2), curvature
         )
-        sum_over_ranks([gram, target])
-        after = logits + contributions @ logits.new_tensor(
-            best_scales(gram.double().cpu().numpy(), target.cpu().numpy())
-        )
+        sum_over_ranks([gram := weighted_gram(columns[..., 1:], curvature)])
+        products = gram.double().cpu().numpy()
+        shift = columns[..., 2:] @ logits.new_tensor(best_scales(products[1:, 1:], products[1:, 0])) - columns[..., 1]
 
-        divergence = F.softplus(after.double()) - F.softplus(before.double()) - chances * (after - before).double()
-        tasks = zip(before.T, after.T, chances.T, weights.T, strict=True)
+        divergence = F.softplus((before + shift).double()) - F.softplus(before.double()) - chances * shift.double()
+        tasks = zip(columns[..., 0].T, shift.T, weights.T, strict=True)
         falls = divergence.new_tensor(
-            [expected_auc(old, *rest) - expected_auc(new, *rest) for old, new, *rest in tasks]
+            [
+                expected_auc(old, old.sigmoid(), own) - expected_auc(old + by, old.sigmoid(), own)
+                for old, by, own in tasks
+            ]
         )
         weight = weights.double().sum(0)
         totals = torch.stack([(weights * divergence).sum(0), falls * weight, weight])
         sum_over_ranks([totals])
-        change = float(totals[0].sum() / totals[2, 0])
+        change = float(totals[0].sum() / totals[2, 0]) / free
         if not math.isfinite(change):
             raise not_finite()
-        return max(change, 0.0), float((totals[1] / totals[2]).nan_to_num().max())
+        return max(change, 0.0), float((totals[1] / totals[2]).nan_to_num().max()) / math.sqrt(free)
+
+    def _centred(self, columns: torch.Tensor, curvature: torch.Tensor) -> tuple[torch.Tensor, float]:
+        """Without what lies between groups, if there are any; and the share of the variance that this keeps."""
+        if not (of_batches := [groups for batch in self._batches if (groups := batch.probe.rows.groups)]):
+            return columns, 1.0
+        groups = Groups(torch.cat([each.numbers for each in of_batches]), of_batches[0].count)
+        sums = GroupSums(groups, *columns.shape[1:])
+        sums.add(groups, columns, curvature)
+        means = sums.finish().means
+        means[..., 0] -= means[groups.numbers, :, 0].mean(0)  # The logits keep their level, which sets the click rate.
+        return columns - means[groups.numbers], sums.free_share
 
 
 def not_finite() -> FieldcutError:

@@ -22,17 +22,20 @@ class Slices:
     """
 
     sizes: Sequence[int]
-    cut: Callable[[Scored], Iterable[tuple[int, Scored]]] = lambda part: [(0, part)]
-    sampled: int = SAMPLED_ROWS
+    cut: Callable[[Scored], Iterable[tuple[int, Scored]]]
+    sampled: int
     with_group_auc: bool = True
 
     def of(self, parts: Parts) -> Iterator[tuple[int, Scored]]:
         return (each for part in parts.read() for each in self.cut(part))
 
 
-def tally(parts: Parts) -> list[Tally]:
-    """One for each of the `models`, on all the rows."""
-    return tally_slices(parts, Slices([parts.rows]))[0]
+def tally(parts: Parts) -> list[list[Tally]]:
+    """For each fold, one for each of the `models`."""
+    sampled = SAMPLED_ROWS // len(parts.fold_rows)
+    return tally_slices(
+        parts, Slices(parts.fold_rows, lambda part: ((n, own) for n, _, own in part.by_fold()), sampled)
+    )
 
 
 def tally_slices(parts: Parts, slices: Slices) -> list[list[Tally]]:
@@ -46,7 +49,7 @@ def tally_slices(parts: Parts, slices: Slices) -> list[list[Tally]]:
     del drawn, samples
     for number, rows in slices.of(parts):
         for model, scores in zip(tallies[number], rows.models, strict=True):
-            model.add(_with(rows, scores, slices))
+            model.add(_with(rows, scores, slices.with_group_auc))
     parts.add_up([sums for of_slice in tallies for model in of_slice for sums in model.sums])
     return tallies
 
@@ -55,33 +58,63 @@ def differences(
     parts: Parts, slices: Slices, tallies: Sequence[Sequence[Tally]], metrics: Sequence[str]
 ) -> list[dict[str, Difference]]:
     """Paired comparisons within each slice. Rows of one group count as one draw."""
-    seeds, moments = len(parts.form.full), np.zeros((len(tallies), len(metrics), 4))
+    moments = np.zeros((len(tallies), len(metrics), 4))
     for number, rows in slices.of(parts):
         for place, metric in enumerate(metrics):
-            influence = np.zeros(len(rows.labels))
-            for index, (model, scores) in enumerate(zip(tallies[number], rows.models, strict=True)):
-                influence += model.influence(metric, _with(rows, scores, slices)) / (-seeds if index < seeds else seeds)
-            moments[number, place] += moments_of(rows.by_draw(influence))
+            moments[number, place] += moments_of(rows.by_draw(_influence(tallies[number], rows, metric)))
     parts.add_up([moments])
-
-    def deltas(models: Sequence[Tally], metric: str) -> list[float]:
-        pairs = zip(models[:seeds], models[seeds:], strict=True)
-        return [pruned.values[metric] - full.values[metric] for full, pruned in pairs]
-
     return [
-        {metric: Difference.of(deltas(models, metric), own) for metric, own in zip(metrics, of_slice, strict=True)}
+        {metric: Difference.of(_deltas(models, metric), own) for metric, own in zip(metrics, of_slice, strict=True)}
         for models, of_slice in zip(tallies, moments, strict=True)
     ]
 
 
+def overall_differences(
+    parts: Parts, tallies: Sequence[Sequence[Tally]], metrics: Sequence[str]
+) -> dict[str, Difference]:
+    """The mean of the folds' paired comparisons. A group counts as one draw, also if it lies in several folds."""
+    shares = np.array(parts.fold_rows) / parts.rows
+    moments, within = np.zeros((len(metrics), 4)), np.zeros(len(metrics))
+    for part in parts.read():
+        folds, influence = list(part.by_fold()), np.zeros(len(part.labels))
+        for place, metric in enumerate(metrics):
+            for fold, places, rows in folds:
+                influence[places] = own = shares[fold] * _influence(tallies[fold], rows, metric)
+                within[place] += np.sum(rows.by_draw(own) ** 2)
+            moments[place] += moments_of(part.by_draw(influence))
+    parts.add_up([moments, within])
+
+    def difference(place: int, metric: str) -> Difference:
+        deltas = [_deltas(models, metric) for models in tallies]
+        if len(deltas) == 1:
+            return Difference.of(deltas[0], moments[place])
+        return Difference.over_folds(np.array(deltas), shares, moments[place], within[place], parts.inflation)
+
+    return {metric: difference(place, metric) for place, metric in enumerate(metrics)}
+
+
 def compare(rows: Scored | Parts, metric: str) -> Difference:
     parts = Parts.of(rows)
-    return differences(parts, Slices([parts.rows]), [tally(parts)], [metric])[0][metric]
+    return overall_differences(parts, tally(parts), [metric])[metric]
 
 
-def _with(rows: Scored, scores: Array, slices: Slices) -> Rows:
-    groups = rows.group_numbers if slices.with_group_auc and rows.groups is not None else None
-    return rows.labels, scores, rows.weights, groups
+def _deltas(models: Sequence[Tally], metric: str) -> list[float]:
+    """One for each seed."""
+    seeds = len(models) // 2
+    return [models[seeds + seed].values[metric] - models[seed].values[metric] for seed in range(seeds)]
+
+
+def _influence(models: Sequence[Tally], rows: Scored, metric: str) -> Array:
+    """Of each row, on the mean of those deltas."""
+    seeds, influence = len(rows.full), np.zeros(len(rows.labels))
+    for index, (model, scores) in enumerate(zip(models, rows.models, strict=True)):
+        own = model.influence(metric, _with(rows, scores, metric == "group_auc"))
+        influence += own / (-seeds if index < seeds else seeds)
+    return influence
+
+
+def _with(rows: Scored, scores: Array, with_groups: bool) -> Rows:
+    return rows.labels, scores, rows.weights, rows.group_numbers if with_groups and rows.groups is not None else None
 
 
 def _sample(models: Sequence[Array], share: float) -> Array:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fieldcut.selection.curve import Point
-from fieldcut.selection.judging.verdict import SIGNS, Difference, Tolerance
+from fieldcut.selection.judging.difference import Difference
+from fieldcut.selection.judging.tolerance import Tolerance
 
 MAX_RETRAININGS = 3
 _NEAR_MISS = 3
@@ -32,7 +33,7 @@ def confirm_cut(
 
     `test_share` is the number of test rows over the number of those rows. `entropy` is that of the click rate.
     """
-    estimates = [point.auc_loss if tolerance.metric == "auc" else point.logloss_rise / entropy for point in points]
+    estimates = [point.logloss_rise / entropy if tolerance.metric == "ne" else point.auc_loss for point in points]
     attempts: list[Attempt] = []
     good, bad, bias, margin = 0, len(points), 0.0, tolerance.loss / 2
     while len(attempts) < MAX_RETRAININGS:
@@ -48,7 +49,7 @@ def confirm_cut(
         if attempts and not good:
             index = min(index, middle if len(attempts) > 1 else (middle + bad) // 2)
         difference = retrain(points[index])
-        loss = -SIGNS[tolerance.metric] * difference.delta
+        loss = -tolerance.gain(difference.delta)
         # Leave room for the interval that the test rows will give. A cut that loses nothing always clears.
         margin = min(max(difference.sample_margin() / math.sqrt(test_share), tolerance.loss / 2), tolerance.loss)
         attempts.append(Attempt(points[index].steps, loss, margin, loss + margin <= tolerance.loss))

@@ -1,7 +1,7 @@
 """Test rows with the scores of a full and a pruned model: some in memory, or any number in parts over the ranks."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,6 +26,7 @@ class Scored:
     """Test rows, and one array of click probabilities per seed for each model, all in the same row order.
 
     `whole_groups` is false if the rows were drawn one by one, so that a group of any size is sure to be among them.
+    `folds` numbers each row's fold, if there are several. Every fold has its scores from trainings of its own.
     """
 
     labels: Array
@@ -36,6 +37,7 @@ class Scored:
     whole_groups: bool = True
     segments: Mapping[str, Categories] = field(default_factory=dict)
     days: Categories | None = None
+    folds: Array | None = None
 
     @property
     def models(self) -> list[Array]:
@@ -63,28 +65,42 @@ class Scored:
             self.whole_groups,
             {name: column.take(rows) for name, column in self.segments.items()},
             self.days and self.days.take(rows),
+            None if self.folds is None else self.folds[rows],
         )
+
+    def by_fold(self) -> Iterator[tuple[int, Array | slice, "Scored"]]:
+        """Each fold's number, the places of its rows, and those rows."""
+        if self.folds is None:
+            yield 0, slice(None), self
+        for fold in () if self.folds is None else np.unique(self.folds).tolist():
+            yield fold, (places := np.flatnonzero(self.folds == fold)), self.take(places)
 
 
 @dataclass(frozen=True)
 class Parts:
-    """`rows` scored rows in parts that fit in memory. No group lies in two parts. Every rank must do the same with it.
+    """Scored rows in parts that fit in memory. No group lies in two parts. Every rank must do the same with it.
 
     `read` gives this rank's parts, as often as it is called, and `form` is a part without rows.
     `gather` lists a value of each rank, and `add_up` replaces arrays by their sums over the ranks.
+    `inflation` is the factor that the sampling variance may grow by because folds train on each other's rows.
     """
 
     read: Callable[[], Iterable[Scored]]
     form: Scored
-    rows: int
+    fold_rows: Sequence[int]
     gather: Callable[[Any], list[Any]] = lambda value: [value]
     add_up: Callable[[Sequence[Array]], None] = lambda _: None
+    inflation: float = 1.0
+
+    @property
+    def rows(self) -> int:
+        return sum(self.fold_rows)
 
     @classmethod
     def of(cls, rows: "Scored | Parts") -> "Parts":
         if isinstance(rows, Parts):
             return rows
-        return cls(lambda: [rows], rows.take(np.arange(0)), len(rows.labels))
+        return cls(lambda: [rows], rows.take(np.arange(0)), [len(own.labels) for *_, own in rows.by_fold()])
 
     def between(self, before: int, after: int) -> "Parts":
         """With two of the `models` as the full and the pruned one."""

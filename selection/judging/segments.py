@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -33,10 +34,10 @@ def compare_segments(parts: Parts, column: Column, metrics: Sequence[str]) -> li
     for _, of_turn in itertools.groupby(sizes, turns.get):
         numbers = {value: number for number, value in enumerate(of_turn)}
         cut = functools.partial(_cut, column, numbers)
-        slices = Slices([sizes[value] for value in numbers], cut, _SAMPLED_ROWS, with_group_auc=False)
+        slices = Slices([sizes[value] for value in numbers], cut, _SAMPLED_ROWS, with_group_auc="group_auc" in metrics)
         changes = differences(parts, slices, tally_slices(parts, slices), metrics)
         found += [Segment(value, sizes[value], own) for value, own in zip(numbers, changes, strict=True)]
-    return found
+    return [segment for segment in found if not any(math.isnan(each.delta) for each in segment.changes.values())]
 
 
 def _judged_values(parts: Parts, column: Column) -> dict[str, int]:

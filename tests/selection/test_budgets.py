@@ -12,7 +12,7 @@ from fieldcut.selection.costs import DIMENSIONS, Costs, Move
 from fieldcut.selection.curve import Point, Search, Step
 from fieldcut.selection.judging.confirm import confirm_cut
 from fieldcut.selection.judging.difference import Difference
-from fieldcut.selection.judging.verdict import Tolerance
+from fieldcut.selection.judging.tolerance import Tolerance
 from fieldcut.selection.sizes import smallest_type
 from fieldcut.selection.tables import Cut, embedding_bytes
 from tests.helpers import table

@@ -77,9 +77,9 @@ def tables_carry_over_between_any_shardings():
 def sums_over_parts_give_the_exact_auc_to_a_millionth(world):
     rows = simulate(0, 3 * SAMPLED_ROWS, loss=0.001, seed_deviation=0.0001, seeds=2)
     own = [rows.take(part) for part in world.share(np.array_split(np.argsort(rows.full[0]), 7))]
-    parts = Parts(lambda: own, rows.take(np.arange(0)), len(rows.labels), world.gather, world.add_up)
+    parts = Parts(lambda: own, rows.take(np.arange(0)), [len(rows.labels)], world.gather, world.add_up)
     exact = [roc_auc_score(rows.labels, scores) for scores in rows.models]
-    assert [model.values["auc"] for model in tally(parts)] == pytest.approx(exact, abs=1e-6)
+    assert [model.values["auc"] for model in tally(parts)[0]] == pytest.approx(exact, abs=1e-6)
     assert compare(parts, "auc").interval() == pytest.approx(compare(rows, "auc").interval(), abs=1e-6)
 
 

@@ -10,7 +10,8 @@ from benchmarks.verdict import outcomes, simulate
 from fieldcut.selection.judging.comparison import compare
 from fieldcut.selection.judging.difference import Difference, moments_of
 from fieldcut.selection.judging.scored import Categories, Scored
-from fieldcut.selection.judging.verdict import Tolerance, judge
+from fieldcut.selection.judging.tolerance import Tolerance
+from fieldcut.selection.judging.verdict import judge
 
 
 @functools.cache

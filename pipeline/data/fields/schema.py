@@ -133,6 +133,21 @@ class Schema:
         ]
         return self._with_only(tables)
 
+    def cut_like(self, other: "Schema") -> "Schema":
+        """With the other's fields, widths and data types, and the rows of the tables that it shrank."""
+        from fieldcut.selection.tables import Cut
+
+        own = {table.name: table for table in self.tables}
+        rows = {
+            table.name: min(own[table.name].num_embeddings, max(table.num_embeddings, own[table.name].unseen_id + 1))
+            for table in other.tables
+            if table.shrunk
+        }
+        widths = {table.name: table.embedding_dim for table in other.tables}
+        return self.cut(
+            Cut(tuple(other.table_of), rows, widths, {table.name: table.data_type for table in other.tables})
+        )
+
     def _with_only(self, tables: list[Table]) -> "Schema":
         """The fields that these tables hold, and as much of each vocabulary as they have rows for."""
         kept = {name for table in tables for name in table.feature_names}

@@ -81,6 +81,7 @@ class Source:
         self, files: Sequence[InputFile], settings: DataSettings, cache: Cache, world: World, scored: Sequence[str] = ()
     ) -> None:
         self.settings, expected = settings, [*settings.labels, *scored]
+        self.identities = [file.identity for file in files]
         places = [
             [folder / join.file for folder in (files[0].location.parent, files[0].root)] for join in settings.joins
         ]

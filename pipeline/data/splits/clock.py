@@ -135,13 +135,16 @@ def measure_span(source: Source, unit: Unit, clock: Clock) -> Span:
     return Span(first, last, rows, untimed, np.concatenate(samples))
 
 
-def choose_cuts(spans: Sequence[Span], clock: Clock, settings: DataSettings) -> tuple[float, float] | None:
+def sampled_times(spans: Sequence[Span]) -> Array:
+    return np.concatenate([span.sample for span in spans])
+
+
+def choose_cuts(times: Array, clock: Clock, valid_share: float, test_share: float) -> tuple[float, float] | None:
     """The first time of the validation rows and of the test rows, or None with under three distinct times.
 
     Cuts fall at midnight if that leaves usable shares, so that what holds only within a day earns nothing.
     """
-    times = np.concatenate([span.sample for span in spans])
-    wanted = np.array([1 - settings.valid_share - settings.test_share, settings.valid_share, settings.test_share])
+    wanted = np.array([1 - valid_share - test_share, valid_share, test_share])
     for candidates in ([times // DAY * DAY] if clock.form else []) + [times]:
         starts, counts = np.unique(candidates, return_counts=True)
         if len(starts) < 3:

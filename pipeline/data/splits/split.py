@@ -13,7 +13,7 @@ from fieldcut.pipeline.data.fields.times import STRAY_SHARE
 from fieldcut.pipeline.data.sources.hashing import hash_values, mix, unit_interval
 from fieldcut.pipeline.data.sources.source import Source, Unit, evenly_spaced
 from fieldcut.pipeline.data.sources.values import Array
-from fieldcut.pipeline.data.splits.clock import Clock, Span, choose_cuts, find_clock, measure_span
+from fieldcut.pipeline.data.splits.clock import Clock, Span, choose_cuts, find_clock, measure_span, sampled_times
 from fieldcut.pipeline.runtime.world import World
 
 AT_RANDOM = "at random"
@@ -34,6 +34,21 @@ class Rule:
             valid, test = map(self.clock.show, self.cuts)
             return f"by time ({self.clock.column}): validation from {valid}, test from {test}"
         return {"given": "as given", "random": AT_RANDOM, "group": f"by group ({self.group})"}[self.method]
+
+
+@dataclass(frozen=True)
+class Deal:
+    """Other splits of the same rows, which lie on a line: by their times, or else at random points of (0, 1).
+
+    `edges` cut that line into stretches, and `splits` names each one's split. The rows of None are left out.
+    """
+
+    edges: tuple[float, ...]
+    splits: tuple[str | None, ...]
+
+    def assign(self, places: Array) -> Array:
+        numbers = np.array([SPLITS.index(split) if split else -1 for split in self.splits])
+        return numbers[np.digitize(places, self.edges)]
 
 
 @dataclass(frozen=True)
@@ -62,12 +77,19 @@ class Task:
     rule: Rule
     all_in_range: bool = True
     sampling: Sampling | None = None
+    deal: Deal | None = None
+
+    def dealt(self, deal: Deal) -> "Task":
+        """Splits that were given lie one after the other on the line, each with a length of 1."""
+        start = SPLITS.index(self.splits[0]) if self.rule.method == "given" else 0
+        own = Deal(tuple(edge - start for edge in deal.edges), deal.splits)
+        return dataclasses.replace(self, splits=SPLITS, deal=own)
 
     def selection(self, split: str) -> object:
         """All that decides which rows go to a split. A unit that goes whole to any split reads the same."""
         if len(self.splits) == 1 and self.all_in_range:
             return self.sampling
-        return split, self.rule, self.unit.start, self.sampling
+        return split, self.rule, self.unit.start, self.sampling, *filter(None, [self.deal])
 
     def read(self, columns: Sequence[str], splits: Sequence[str]) -> Iterator[tuple[str, Array, pa.Table]]:
         """Chunk by chunk, each split's row numbers and rows."""
@@ -85,16 +107,19 @@ class Task:
         rule = self.rule
         if len(self.splits) == 1:
             assigned = np.full(len(chunk), SPLITS.index(self.splits[0]))
-        elif rule.method == "time" and rule.clock:
-            assigned = np.digitize(rule.clock.read(chunk), rule.cuts)
         else:
-            keys = group_keys(chunk[rule.group], numbers) if rule.group else numbers
-            assigned = np.digitize(unit_interval(mix(mix(keys))), rule.cuts)
+            assigned = (self.deal or Deal(rule.cuts, SPLITS)).assign(self._places(chunk, numbers))
         if rule.clock and not self.all_in_range:
             assigned[~rule.clock.covers(rule.clock.read(chunk))] = -1
         if self.sampling:
             assigned[~self.sampling.mask(int(numbers[0]) - self.unit.start, len(chunk))] = -1
         return assigned
+
+    def _places(self, chunk: pa.Table, numbers: Array) -> Array:
+        rule = self.rule
+        if rule.method == "time" and rule.clock:
+            return rule.clock.read(chunk)
+        return unit_interval(mix(mix(group_keys(chunk[rule.group], numbers) if rule.group else numbers)))
 
 
 def group_keys(values: pa.ChunkedArray, row_numbers: Array) -> Array:
@@ -131,7 +156,8 @@ def plan_tasks(sources: Mapping[str, Source], settings: DataSettings, world: Wor
                 f"No row lies between data.since and data.until: '{clock.column}' runs from "
                 f"{clock.show(first)} to {clock.show(last)}. Widen the range."
             )
-        cuts = choose_cuts(measured, clock, settings) if by_time else None
+        if by_time:
+            cuts = choose_cuts(sampled_times(measured), clock, settings.valid_share, settings.test_share)
         if by_time and cuts is None and (settings.time or settings.split == "time"):
             raise FieldcutError(f"'{clock.column}' has under three distinct times to split by. Set data.split=random.")
 

@@ -6,7 +6,8 @@ import pytest
 from benchmarks.verdict import simulate
 from fieldcut import FieldcutError
 from fieldcut.pipeline.runtime import buckets
-from fieldcut.selection.judging.verdict import Tolerance, judge
+from fieldcut.selection.judging.tolerance import Tolerance
+from fieldcut.selection.judging.verdict import judge
 from tests.helpers import result_of, shell, write
 
 SCORED = simulate(0, rows=20_000, loss=0, seed_deviation=0.0001)
