@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,6 +80,19 @@ class Search:
         for step in self.steps[:steps]:
             ledger.apply(step.move)
         return ledger.cut
+
+    def losses_of(self, cut: Cut, costs: Costs) -> tuple[float, float]:
+        """The estimated fall in AUC and rise in log loss of any cut: those of all the steps that it has taken."""
+        users = {table.name: table.feature_names for table in costs.tables}
+        kept, sizes = set(cut.fields), {"rows": cut.rows, "width": cut.widths}
+
+        def is_taken(move: Move) -> bool:
+            if kept.isdisjoint(users[move.table] if move.table else move.fields):
+                return True
+            return sizes.get(move.axis, {}).get(move.table, math.inf) <= move.size
+
+        taken = [step for step in self.steps if is_taken(step.move)]
+        return sum(step.auc_loss for step in taken), sum(step.worth for step in taken)
 
     def choose(self, budget: Budget, costs: Costs) -> Cut:
         """Take steps until the budget is met, then take back those that the budget still has room for."""

@@ -54,9 +54,7 @@ def _reason(step: Step, worth_alone: float, kept: set[str], within_groups: bool)
     if step.partner and step.partner not in kept:
         return f"helps only with {step.partner}"
     if worth_alone and step.worth < worth_alone / 4:
-        if within_groups and not step.closest:
-            return "little help within groups"
-        return f"covered by {step.closest or 'other fields'}"
+        return "little help within groups" if within_groups else f"covered by {step.closest or 'other fields'}"
     return "too costly" if worth_alone or step.worth > 2 * step.error else "no signal"
 
 

@@ -1,6 +1,7 @@
 """What commit 2cd4770 stored still opens, scores alike and resumes. `released/write_files.py` made the archive."""
 
 import json
+import re
 import tarfile
 from pathlib import Path
 
@@ -106,3 +107,9 @@ def test_a_search_and_its_full_models_are_reused(run, commands, capsys):
 def test_a_run_of_one_epoch_keeps_the_rates_that_it_began_with(commands):
     rates = [job_for("train", ["train.epochs=1", f"out={out}"]).train.table_learning_rate for out in ("trained", "new")]
     assert rates == [0.8, 0.08]
+
+
+def test_a_run_keeps_the_three_seeds_that_it_began_with(commands):
+    config = Path("selected/config.yaml")
+    config.write_text(re.sub(r"seeds: \d", "seeds: 3", config.read_text()))
+    assert [job_for("select", [f"out={out}"]).verdict.seeds for out in ("selected", "new")] == [3, None]

@@ -24,23 +24,25 @@ from fieldcut.selection.judging.census import Census
 from fieldcut.selection.judging.difference import least_margin
 from fieldcut.selection.judging.looks import MOST_FOLDS
 
-# The floor is the margin that a verdict has even between equal models. These are its shares of the tolerance at which
-# there are enough rows to judge, and at which it is worth keeping rows from a search.
+# The floors at which there are enough rows to judge, and at which it is worth keeping rows from a search.
 _AMPLE, _SCARCE = 0.04, 0.33
 
 
 class Folds:
-    """`count` says how many there are, with the data's own split as the first."""
+    """`count` says how many there are, with the data's own split as the first.
+
+    `floor` is the margin that a verdict on that split has even between equal models, as a share of the tolerance.
+    """
 
     def __init__(self, dataset: Dataset, job: SelectJob | CompareJob, world: World) -> None:
         self._dataset, self._job, self._cache, self._world = dataset, job, Cache(job.cache), world
         self._tasks: list[Task] = []
-        self._deals, self._floor, most = Deals([], []), 0.0, job.verdict.folds or MOST_FOLDS
+        self._deals, self.floor, most = Deals([], []), 0.0, job.verdict.folds or MOST_FOLDS
         is_even = len(set(dataset.negative_weights.values())) == 1
         if job.verdict.seeds is None and most > 1 and is_even and not (dataset.test_reused or is_prepared(job.data)):
-            self._floor = self._measure_floor()
-            if self._floor > _AMPLE:
-                self._deals = self._deal(math.ceil(min(self._floor / _AMPLE, most)))
+            self.floor = self._measure_floor()
+            if self.floor > _AMPLE:
+                self._deals = self._deal(math.ceil(min(self.floor / _AMPLE, most)))
         self.count = max(len(self._deals.folds), 1)
         self.dataset = functools.cache(self._fold)
 
@@ -48,7 +50,7 @@ class Folds:
     def count_after_search(self) -> int:
         """Of those that a new search should keep away from. It gives up rows only if that brings `safe` in reach."""
         count = len(self._deals.searches)
-        return count if _SCARCE < self._floor < count and self.for_search(count) else 1
+        return count if _SCARCE < self.floor < count and self.for_search(count) else 1
 
     @functools.lru_cache(1)  # noqa: B019
     def for_search(self, count: int) -> Dataset | None:

@@ -44,7 +44,7 @@ COMMANDS = {
             "budget.memory": "keep at most this many embedding bytes, such as 2GiB or 25%",
             "budget.tolerance": "the AUC that a cut may lose",
             "selection": "the selector; docs/method.md lists them",
-            "verdict.seeds": "retrainings of each model; 0 stops at pruned.yaml",
+            "verdict.seeds": "a fixed number of retrainings; 0 stops at pruned.yaml",
             "from_run": "reuse the search of this run for another budget",
             "dry_run": "only show the sharding plan and how long the job will take",
         }
@@ -62,7 +62,7 @@ COMMANDS = {
         | _DATA
         | {
             "budget.tolerance": "the AUC that a cut may lose, or that columns must add",
-            "verdict.seeds": "trainings of each model",
+            "verdict.seeds": "a fixed number of trainings of each model",
             "from_run": "reuse the settings and the full models of this run",
         }
         | _TRAINING

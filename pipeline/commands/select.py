@@ -26,9 +26,10 @@ from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.report.page import write_page
 from fieldcut.pipeline.report.terminal import show_selection
+from fieldcut.pipeline.report.words import deciding_change
 from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.selection.curve import Point, Search
+from fieldcut.selection.curve import Search
 from fieldcut.selection.explain import explain_fields
 from fieldcut.selection.judging.comparison import compare, tally
 from fieldcut.selection.judging.confirm import Attempt, confirm_cut
@@ -112,7 +113,7 @@ class Selection:
                 self._within_groups,
             ),
             "search": {key: stored.get(key) for key in _SEARCH_FACTS},
-            "curve": self._curve(search, cut),
+            "curve": self._curve(search, cut, attempts, verdict),
             **self._folder.provenance(),
         }
 
@@ -160,14 +161,14 @@ class Selection:
         if sum(not math.isnan(model.values[tolerance.tallied]) for model in of_tasks) < len(self._dataset.labels):
             raise FieldcutError("There are too few validation rows to confirm a cut. Use more, or set budget.fields.")
 
-        def retrain(point: Point) -> Difference:
-            pruned = scores(self.schema.cut(search.cut_at(point.steps, self._costs)), not rows)
+        def retrain(steps: int) -> Difference:
+            pruned = scores(self.schema.cut(search.cut_at(steps, self._costs)), not rows)
             changes = [compare(own, tolerance.tallied) for own in valid.scored(full, pruned, unused)]
             return min(changes, key=lambda change: tolerance.gain(change.delta))
 
-        growth = len(self.trials.test) * last.folds / self._folds.inflation(last.folds) / unused.sum()
-        base_entropy = entropy(self._dataset.click_rates("valid")[0])
-        return confirm_cut(search.curve(self._costs), retrain, tolerance, base_entropy, growth)
+        growth = len(self.trials.test) * last.folds / self._folds.inflation(last.folds) / int(unused.sum())
+        estimates = [-tolerance.gain(self._estimate(at.auc_loss, at.logloss_rise)) for at in search.curve(self._costs)]
+        return confirm_cut(estimates, retrain, tolerance, growth, self._folds.floor * tolerance.loss / last.folds)
 
     def _count_verdict(self, cut: Cut) -> int:
         """Each look at the test rows makes the next one less trustworthy, so runs that share a search keep count.
@@ -187,8 +188,27 @@ class Selection:
                 location.copy_to(folders[0] / base_name)
         return len(earlier)
 
-    def _curve(self, search: Search, cut: Cut) -> dict[str, Any]:
-        points = [dataclasses.asdict(point) for point in search.curve(self._costs)]
-        for point in points[1:]:
-            point["move"] = dataclasses.asdict(search.steps[point["steps"] - 1].move)
-        return {"rates": dict(search.rates), "points": points, "chosen": self._costs.of(cut)}
+    def _estimate(self, auc_loss: float, logloss_rise: float) -> float:
+        return tolerance_of(self._job.budget).estimate(
+            auc_loss, logloss_rise, entropy(self._dataset.click_rates("valid")[0])
+        )
+
+    def _curve(
+        self, search: Search, cut: Cut, attempts: list[Attempt], verdict: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        """With each cut that was retrained, and what the search had expected of it."""
+        points = {
+            point.steps: dataclasses.asdict(point) | {"estimate": self._estimate(point.auc_loss, point.logloss_rise)}
+            for point in search.curve(self._costs)
+        }
+        for steps in points.keys() - {0}:
+            points[steps]["move"] = dataclasses.asdict(search.steps[steps - 1].move)
+        retrained = [
+            {key: points[each.steps][key] for key in ("totals", "estimate")} | {"rows": "validation"} | each.change
+            for each in attempts
+        ]
+        chosen = self._costs.of(cut)
+        if verdict and verdict["changes"]:
+            estimate = self._estimate(*search.losses_of(cut, self._costs))
+            retrained.append({"totals": chosen, "estimate": estimate, "rows": "test", **deciding_change(verdict)})
+        return {"rates": dict(search.rates), "points": list(points.values()), "chosen": chosen, "retrained": retrained}

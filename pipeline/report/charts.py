@@ -11,6 +11,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from fieldcut.pipeline.report import words
 from fieldcut.pipeline.report.drawing import BLUE, GREY, ORANGE, RED, bytes_scale, styled, svg
+from fieldcut.selection.judging.tolerance import Tolerance
 
 Result = Mapping[str, Any]
 _MAX_ROWS = 30
@@ -33,47 +34,35 @@ def draw_charts(result: Result) -> dict[str, str]:
 
 
 def _curve(result: Result) -> Figure:
-    curve, verdict, budget = result["curve"], result["verdict"], result["budget"]
+    curve, tolerance = result["curve"], Tolerance(result["budget"]["tolerance"], result["budget"]["metric"])
     points = curve["points"]
     dimensions = [key for key in _COST_AXES if key in ("fields", "memory") or key in curve["rates"]]
     figure = Figure((9.6, 3.8), layout="constrained")
     axes = figure.subplots(1, len(dimensions), sharey=True)
-    # Retrainings are drawn only when they measured what this axis shows.
-    attempts = result["attempts"] if budget["metric"] == "auc" else []
-    at_steps = {point["steps"]: point["totals"] for point in points}
     for plot, key in zip(axes, dimensions, strict=True):
-        costs, estimates = [point["totals"][key] for point in points], [-point["auc_loss"] for point in points]
+        costs, estimates = [point["totals"][key] for point in points], [point["estimate"] for point in points]
         plot.plot(costs, estimates, ".-" if len(points) < 80 else "-", color=GREY, label="Estimated by the search")
         plot.axhline(0, color="black", linewidth=0.6)
-        if budget["metric"] == "auc":
-            plot.axhline(-budget["tolerance"], color=RED, linestyle=":", label="Tolerance")
+        plot.axhline(tolerance.gain(-tolerance.loss), color=RED, linestyle=":", label="Tolerance")
         plot.axvline(curve["chosen"][key], color=BLUE, linewidth=0.8, linestyle="--", label="Chosen cut")
-        if attempts:
-            tried = (
-                [at_steps[attempt["steps"]][key] for attempt in attempts],
-                [-attempt["loss"] for attempt in attempts],
-            )
-            plot.plot(
-                *tried, "s", color=ORANGE, markerfacecolor="none", markersize=8, label="Retrained, validation rows"
-            )
-        if verdict and verdict["changes"]:
-            margin = verdict["interval"][1] - verdict["auc_delta"]
-            plot.errorbar(
-                curve["chosen"][key],
-                verdict["auc_delta"],
-                margin,
-                fmt="o",
-                color=BLUE,
-                capsize=4,
-                label="Retrained, test rows",
-            )
+        for rows, marker, colour in (("validation", "s", ORANGE), ("test", "o", BLUE)):
+            if own := [each for each in curve["retrained"] if each["rows"] == rows]:
+                places, deltas = [each["totals"][key] for each in own], [each["delta"] for each in own]
+                plot.errorbar(
+                    places, deltas, _margins(own), fmt=marker, color=colour, capsize=3, label=f"Retrained, {rows} rows"
+                )
         plot.set_xlabel(_COST_AXES[key])
         _cost_scale(plot, key, len(points))
     axes[0].set_yscale("symlog", linthresh=0.002)
     axes[0].yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:+.2g}" if value else "0"))
-    axes[0].set_ylabel("Change in AUC")
+    axes[0].set_ylabel(f"Change in {words.metric_name(tolerance.metric)}")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, fontsize=9)
     return figure
+
+
+def _margins(changes: Sequence[Result]) -> Any:
+    """[2, changes]: how far each interval reaches below its delta, and above it."""
+    return np.abs([np.subtract(each["interval"], each["delta"]) for each in changes]).T
 
 
 def _cost_scale(plot: Axes, key: str, points: int) -> None:
@@ -149,10 +138,11 @@ def _notable(segments: Sequence[Result]) -> list[Result]:
 def _slices(verdict: Result, parts: Sequence[Result]) -> Figure:
     figure, (plot,) = _rows_figure([f"{part['column']}={part['value']}" for part in parts], columns=1)
     for row, part in enumerate(parts):
-        margin = part["interval"][1] - part["delta"]
-        plot.errorbar(part["delta"], row, xerr=margin, fmt="o", capsize=3, color=RED if part["harmed"] else BLUE)
+        plot.errorbar(
+            part["delta"], row, xerr=_margins([part]), fmt="o", capsize=3, color=RED if part["harmed"] else BLUE
+        )
     plot.axvline(0, color="black", linewidth=0.6)
-    plot.axvline(verdict["tolerance"] * (-1 if verdict["metric"] == "auc" else 1), color=RED, linestyle=":")
+    plot.axvline(Tolerance(metric=verdict["metric"]).gain(-verdict["tolerance"]), color=RED, linestyle=":")
     plot.set_xlabel(
         f"Change in {words.metric_name(verdict['metric'])}, pruned minus full; the dotted line is the tolerance"
     )

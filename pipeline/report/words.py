@@ -99,10 +99,10 @@ def judged_rows(verdict: Mapping[str, Any] | None) -> str:
 
 
 def _measured(verdict: Mapping[str, Any], is_addition: bool) -> str:
-    """An open verdict leads with what is known: the most that the smaller model can be behind."""
+    """It leads with what is known: the most that the smaller model can be behind."""
     entry, name, seeds = deciding_change(verdict), metric_name(verdict["metric"]), verdict["seeds"]
     bound, folds, lead = verdict.get("bound") or 0, verdict.get("folds", 1), "test"
-    if verdict["outcome"] == "inconclusive" and bound > 0:
+    if verdict["outcome"] not in ("worse", "helps") and bound > 0:
         lead = f"it {'gains' if is_addition else 'loses'} at most {math.ceil(bound * 1e4) / 1e4:.4f}. Test"
     if is_addition:
         entry = {"delta": -entry["delta"], "interval": sorted(-end for end in entry["interval"])}
@@ -158,6 +158,21 @@ QUALITIES = {
 
 def _ratio(ratio: float) -> str:
     return f"{ratio:.1f}x" if ratio >= 2 else f"{ratio - 1:+z.{1 if ratio < 0.02 else 0}%}"
+
+
+def retrained_rows(result: Mapping[str, Any]) -> list[tuple[str, str, str, str, str, str]]:
+    """For each cut that was retrained: its fields and bytes, the rows, the estimate, the change, and if they agree."""
+    return [
+        (
+            f"{each['totals']['fields']:,.0f}",
+            size(each["totals"]["memory"]),
+            each["rows"],
+            f"{each['estimate']:+z.4f}",
+            change(each),
+            "yes" if each["interval"][0] <= each["estimate"] <= each["interval"][1] else "no",
+        )
+        for each in result.get("curve", {}).get("retrained", ())
+    ]
 
 
 def comparison_rows(result: Mapping[str, Any]) -> list[tuple[str, str, str, str]]:

@@ -1,58 +1,73 @@
-"""With no budget: find the cheapest cut that clears the tolerance, by retraining a few points of the curve."""
+"""With no budget: find the cheapest cut that should end `safe`, by retraining a few points of the curve."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from fieldcut.selection.curve import Point
 from fieldcut.selection.judging.difference import Difference
 from fieldcut.selection.judging.tolerance import Tolerance
 
 MAX_RETRAININGS = 3
 _NEAR_MISS = 3
+# The verdict's own quantile, and room for the luck of its rows, in standard errors.
+_ERRORS = 3.2
+# The shares of the tolerance that the margin stays between. So a cut that loses next to nothing always clears.
+_LEAST_MARGIN, _MOST_MARGIN = 0.5, 0.9
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """A point of the curve, retrained. It cleared if `loss` plus `margin` is within the tolerance."""
+    """A point of the curve, retrained. It cleared if `loss` plus `margin` is within the tolerance.
+
+    `change` is what the retraining measured. `loss` is the search's estimate, moved into that change's interval.
+    """
 
     steps: int
     loss: float
     margin: float
     cleared: bool
+    change: dict[str, Any]
 
 
 def confirm_cut(
-    points: Sequence[Point],
-    retrain: Callable[[Point], Difference],
+    estimates: Sequence[float],
+    retrain: Callable[[int], Difference],
     tolerance: Tolerance,
-    entropy: float,
-    test_share: float,
+    growth: float = 1.0,
+    floor: float = 0.0,
 ) -> list[Attempt]:
-    """`retrain` compares a point with the full model on rows that the search did not use.
+    """`estimates` are the search's losses after each number of steps, from 0.
 
-    `test_share` is the number of test rows over the number of those rows. `entropy` is that of the click rate.
+    `retrain` compares the cut after some steps with the full model, on rows that the search did not use. The verdict
+    will have `growth` times as many, and a margin of `floor` at the least.
     """
-    estimates = [point.logloss_rise / entropy if tolerance.metric == "ne" else point.auc_loss for point in points]
     attempts: list[Attempt] = []
-    good, bad, bias, margin = 0, len(points), 0.0, tolerance.loss / 2
+    good, bad, bias, doubt = 0, len(estimates), 0.0, 0.0
+    margin = _bounded(math.hypot(floor, 0.75 * tolerance.loss), tolerance)
     while len(attempts) < MAX_RETRAININGS:
-        hopeful = [index for index in range(good + 1, bad) if estimates[index] + bias + margin <= tolerance.loss]
-        # The search's model cannot fully adapt to a loss, so a near miss is worth a spare retraining.
-        if not hopeful and good + 1 < bad and estimates[good + 1] + bias <= _NEAR_MISS * tolerance.loss:
+        hopeful = [steps for steps in range(good + 1, bad) if estimates[steps] + bias + margin <= tolerance.loss]
+        # The search's model cannot fully adapt to a loss. A near miss is worth a retraining that could show that.
+        is_near = good + 1 < bad and estimates[good + 1] + bias <= _NEAR_MISS * tolerance.loss
+        if not hopeful and is_near and doubt + margin <= tolerance.loss:
             hopeful = [good + 1]
         if not hopeful and (good or bad <= 1):
             break
         # After a miss, step well back: the neighbour of a failure is unlikely to pass.
         middle = max(good + 1, (good + bad) // 2)
-        index = max(hopeful, default=middle if attempts else 1)
+        steps = max(hopeful, default=middle if attempts else 1)
         if attempts and not good:
-            index = min(index, middle if len(attempts) > 1 else (middle + bad) // 2)
-        difference = retrain(points[index])
-        loss = -tolerance.gain(difference.delta)
-        # Leave room for the interval that the test rows will give. A cut that loses nothing always clears.
-        margin = min(max(difference.sample_margin() / math.sqrt(test_share), tolerance.loss / 2), tolerance.loss)
-        attempts.append(Attempt(points[index].steps, loss, margin, loss + margin <= tolerance.loss))
-        good, bad = (index, bad) if attempts[-1].cleared else (good, index)
-        bias = loss - estimates[index]
+            steps = min(steps, middle if len(attempts) > 1 else (middle + bad) // 2)
+        difference = retrain(steps)
+        # On few rows, one retraining is far noisier than the estimate.
+        measured, doubt = -tolerance.gain(difference.delta), difference.sample_margin()
+        loss = min(max(estimates[steps], measured - doubt), measured + doubt)
+        margin = _bounded(math.hypot(floor, _ERRORS * difference.sample_error / math.sqrt(growth)), tolerance)
+        attempts.append(Attempt(steps, loss, margin, bool(loss + margin <= tolerance.loss), difference.plain()))
+        good, bad = (steps, bad) if attempts[-1].cleared else (good, steps)
+        bias = loss - estimates[steps]
     return attempts
+
+
+def _bounded(margin: float, tolerance: Tolerance) -> float:
+    return min(max(margin, _LEAST_MARGIN * tolerance.loss), _MOST_MARGIN * tolerance.loss)

@@ -26,6 +26,10 @@ class Tolerance:
         """The least and the greatest."""
         return sorted(map(self.gain, interval))
 
+    def estimate(self, auc_loss: float, logloss_rise: float, entropy: float) -> float:
+        """The change in the metric, from a search's estimates and the entropy of the click rate."""
+        return logloss_rise / entropy if self.metric == "ne" else -auc_loss
+
     def lies_within(self, interval: Iterable[float]) -> bool:
         least, greatest = self.gains(interval)
         return least <= -self.loss <= greatest

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fieldcut.models.field_layers import FieldDropout, FieldLinear
 from fieldcut.models.layers import BatchNorm, Dropout, Linear, Logit
 
 
@@ -42,3 +43,16 @@ def test_logits_stay_in_full_precision_outside_training():
     with torch.autocast("cpu", torch.bfloat16):
         logits = Logit(4).eval()(torch.rand(9, 4).bfloat16())
     assert not torch.equal(logits, logits.bfloat16().float())
+
+
+def test_a_field_starts_and_drops_out_alike_whatever_other_fields_there_are():
+    def draws(fields):
+        torch.manual_seed(0)
+        layer = FieldLinear(fields, 8)
+        torch.manual_seed(0)
+        return layer.weight * layer.in_features**0.5, FieldDropout(fields, 0.25)(torch.ones(4000, layer.in_features))
+
+    full, pruned = draws([("a", 4), ("b", 8), ("c", 4)]), draws([("b", 4), ("c", 4)])
+    for of_full, of_pruned in zip(full, pruned, strict=True):
+        assert torch.allclose(of_full[:, [4, 5, 6, 7, 12, 13, 14, 15]], of_pruned)
+    assert full[1].mean(0).sub(1).abs().max() < 0.04 and full[1].eq(0).float().mean() == pytest.approx(0.25, abs=0.01)

@@ -9,7 +9,7 @@ from torchrec import DataType
 from fieldcut import FieldcutError
 from fieldcut.selection.budget import Budget
 from fieldcut.selection.costs import DIMENSIONS, Costs, Move
-from fieldcut.selection.curve import Point, Search, Step
+from fieldcut.selection.curve import Search, Step
 from fieldcut.selection.judging.confirm import confirm_cut
 from fieldcut.selection.judging.difference import Difference
 from fieldcut.selection.judging.tolerance import Tolerance
@@ -94,14 +94,18 @@ def test_a_search_survives_being_stored():
     assert Search.from_plain(json.loads(json.dumps(dataclasses.asdict(search)))).steps == search.steps
 
 
-def confirmed(estimates, truths):
-    points = [Point(index, {}, loss, loss) for index, loss in enumerate(estimates)]
-    return confirm_cut(points, lambda point: Difference(-truths[point.steps], 1e-4, 9999, 0, 1), Tolerance(), 0.5, 1)
+def confirmed(estimates, measured, error=5e-5, growth=1):
+    return confirm_cut(estimates, lambda steps: Difference(-measured[steps], error, 9999, 0, 1, 0), Tolerance(), growth)
+
+
+def test_a_lucky_retraining_on_few_rows_does_not_overrule_the_estimate():
+    attempts = confirmed([0, 0, 0.0002, 0.0006, 0.0008], [-0.0005] * 5, error=0.0006, growth=7)
+    assert [(attempt.steps, attempt.cleared) for attempt in attempts] == [(2, True)]
 
 
 def test_a_cut_at_the_boundary_is_not_chosen():
     losses = [0, 0, 0.0003, 0.00095, 0.02]
-    assert [attempt.steps for attempt in confirmed(losses, losses) if attempt.cleared] == [2]
+    assert max(attempt.steps for attempt in confirmed(losses, losses) if attempt.cleared) == 2
 
 
 def test_a_hopeful_estimate_is_corrected_within_three_retrainings():
