@@ -1,8 +1,10 @@
 """Checks and parsers that the settings share."""
 
+import dataclasses
 import difflib
 import re
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from fieldcut import FieldcutError
 
@@ -48,3 +50,14 @@ def parse_bytes(key: str, text: str, whole: int) -> float:
     if not match or match[2] not in units or float(match[1]) <= 0:
         raise FieldcutError(f"{key}={text} is not valid: it must be a size such as 2GiB or a share such as 25%.")
     return float(match[1]) * units[match[2]]
+
+
+def added(default: Any = None) -> Any:
+    """A key that format version 1 lacks. It knew a training by the `repr` of its settings, so the key stays out."""
+    return dataclasses.field(default=default, repr=False)
+
+
+def added_values(*settings: Any) -> list[tuple[str, Any]]:
+    """Those of such keys that are set."""
+    keys = ((key.name, each) for each in settings for key in dataclasses.fields(each) if not key.repr)
+    return [(name, getattr(each, name)) for name, each in keys if getattr(each, name) is not None]

@@ -284,6 +284,8 @@ class PredictJob(ScoringJob):
 @dataclass
 class RecommendJob(ScoringJob):
     k: int = 10
+    candidates: str | None = None
+    exclude: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,11 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from fieldcut.configs.checks import require, require_choice, require_positive
+from fieldcut import FieldcutError
+from fieldcut.configs.checks import added, require, require_choice, require_positive
 from fieldcut.configs.data_settings import TextSettings
 from fieldcut.configs.model_settings import ModelSettings
 
 MAX_HISTORY = 200
+# The default model's training, which its baselines share.
+_RECIPE = {"patience": 1, "ensemble": 2, "negatives": 2048, "learning_rate": 0.003, "refit": True}
 
 
 @dataclass
@@ -24,8 +27,15 @@ class LogSettings:
     valid_share: float = 0.1
     test_share: float = 0.1
     min_history: int | None = None
+    items: str | None = added()
+    rating: str | None = added()
+    like_above: float | None = added()
 
     def __post_init__(self) -> None:
+        if (self.rating is None) != (self.like_above is None):
+            raise FieldcutError(
+                "data.rating and data.like_above go together: a column, and the value that a like exceeds."
+            )
         require_choice("data.repeats", self.repeats, ("drop", "keep"))
         require_choice("data.protocol", self.protocol, ("leave_one_out", "authors", "time"))
         require_positive("data.", self, "valid_share", "test_share", "min_history")
@@ -35,7 +45,7 @@ class LogSettings:
 
 @dataclass
 class SequenceModelSettings(ModelSettings):
-    """Every key but `name` and `untied` goes to the constructor. `recipe` holds the model's own `train.*` defaults."""
+    """`recipe` holds the model's own `train.*` defaults."""
 
     recipe: ClassVar[dict[str, Any]] = {}
 
@@ -43,11 +53,16 @@ class SequenceModelSettings(ModelSettings):
     untied: bool = True
     history: int = 10
     dropout: float = 0.5
+    counts: bool | None = added()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.width % 4 == 0, "model.width", self.width, "a multiple of 4")
         require(self.history <= MAX_HISTORY, "model.history", self.history, f"at most {MAX_HISTORY}")
+
+    @property
+    def has_controller(self) -> bool:
+        return False
 
 
 @dataclass
@@ -59,7 +74,9 @@ class ExpressionSettings(SequenceModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("model.child", self.child, ("residual", "paper"))
+        require_choice("model.child", self.child, ("residual", "paper", *["clauses"] * (self.name == "manas")))
+        has_laws = self.child != "clauses" or not self.logic_weight
+        require(has_laws, "model.logic_weight", self.logic_weight, "0, or go with model.child=residual")
 
 
 @dataclass
@@ -84,14 +101,37 @@ class PolicySettings:
 
 
 @dataclass
-class ManasSettings(ExpressionSettings):
+class SearchSettings(ExpressionSettings):
     name: str = "manas"
     controller: PolicySettings = field(default_factory=PolicySettings)
     greedy_training: bool = False
 
+    @property
+    def has_controller(self) -> bool:
+        return True
+
 
 @dataclass
-class ManasPaperSettings(ManasSettings):
+class ManasSettings(SearchSettings):
+    recipe: ClassVar[dict[str, Any]] = _RECIPE
+
+    width: int = 128
+    dropout: float = 0.5
+    child: str = "clauses"
+    counts: bool | None = added(True)
+    clauses: str | None = added("similarity")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("model.clauses", self.clauses, ("learned", "similarity", "random", "items", "one"))
+
+    @property
+    def has_controller(self) -> bool:
+        return self.child != "clauses" or self.clauses == "learned"
+
+
+@dataclass
+class ManasPaperSettings(SearchSettings):
     recipe: ClassVar[dict[str, Any]] = {
         "epochs": 100,
         "patience": 10,
@@ -120,7 +160,7 @@ class ManasPaperSettings(ManasSettings):
 
 
 @dataclass
-class NanasSettings(ManasSettings):
+class NanasSettings(SearchSettings):
     name: str = "nanas"
 
 
@@ -141,7 +181,24 @@ class NCRSettings(ExpressionSettings):
 
 
 @dataclass
-class GRU4RecSettings(SequenceModelSettings):
+class BaselineSettings(SequenceModelSettings):
+    recipe: ClassVar[dict[str, Any]] = _RECIPE
+
+    width: int = 128
+    counts: bool | None = added(True)
+
+
+@dataclass
+class CountsSettings(BaselineSettings):
+    recipe: ClassVar[dict[str, Any]] = _RECIPE | {"ensemble": 1, "epochs": 1}
+
+    name: str = "counts"
+    width: int = 4
+    untied: bool = False
+
+
+@dataclass
+class GRU4RecSettings(BaselineSettings):
     name: str = "gru4rec"
     hidden: int = 128
 
@@ -152,14 +209,14 @@ class NARMSettings(GRU4RecSettings):
 
 
 @dataclass
-class CaserSettings(SequenceModelSettings):
+class CaserSettings(BaselineSettings):
     name: str = "caser"
     horizontal: int = 16
     vertical: int = 2
 
 
 @dataclass
-class SASRecSettings(SequenceModelSettings):
+class SASRecSettings(BaselineSettings):
     name: str = "sasrec"
     blocks: int = 1
     heads: int = 2
@@ -183,4 +240,5 @@ SEQUENCE_MODEL_SETTINGS: dict[str, type[SequenceModelSettings]] = {
     "caser": CaserSettings,
     "sasrec": SASRecSettings,
     "bert4rec": BERT4RecSettings,
+    "counts": CountsSettings,
 }

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fieldcut import require_extra
-from fieldcut.configs.checks import require, require_choice, require_positive
+from fieldcut.configs.checks import added, require, require_choice, require_positive
 
 # Strong damping keeps rare ids from being memorised over many epochs. One epoch cannot memorise them.
 ONE_EPOCH_TABLES = {"table_learning_rate": 0.08, "table_damping": 0.05}
@@ -55,6 +55,7 @@ class SequenceTrainSettings(FitSettings):
     negatives: int = 16_384
     optimiser: str = "adagrad"
     select_on: str = "full/ndcg@10"
+    refit: bool | None = added()
 
     def __post_init__(self) -> None:
         super().__post_init__()

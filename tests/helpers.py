@@ -18,6 +18,7 @@ from fieldcut.pipeline.data.fields.encode import Bags, encode_field
 ROOT = Path(__file__).parent.parent
 QUICK = ("train.epochs=2", "train.tensorboard=false", "model.hidden=[32]")
 SMALL_SEQUENCE = ("model.width=16", "model.history=4", "train.ensemble=1", "train.epochs=2", "train.tensorboard=false")
+SMALL_SEQUENCE += ("train.refit=false",)
 # Without dropout and bf16, results agree across workers to rounding.
 EXACT = ("model.dropout=0", "train.precision=fp32")
 

@@ -40,7 +40,9 @@ def test_click_models_give_their_scores(run, commands, model, scores):
 
 def test_a_next_item_model_gives_its_recommendations(run, commands):
     run("recommend", model_dir="manas/model", input="log.parquet", output="now.parquet", k=3)
-    assert pq.read_table("now.parquet").drop_columns("score") == pq.read_table("top.parquet").drop_columns("score")
+    assert pq.read_table("now.parquet").drop_columns(["score", "because"]) == pq.read_table("top.parquet").drop_columns(
+        "score"
+    )
     assert scores_in("now.parquet") == pytest.approx(scores_in("top.parquet"), abs=1e-5)
 
 

@@ -12,6 +12,8 @@ from fieldcut.models.sequence.sequence_model import Events, History, SequenceMod
 
 
 class BERT4Rec(SequenceModel):
+    is_steady = True
+
     def __init__(self, width: int, history: int, blocks: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.events, self.encoder = Events(width, history, dropout), Encoder(width, blocks, heads, dropout)

@@ -10,6 +10,8 @@ _MAX_HEIGHT = 5
 
 
 class Caser(SequenceModel):
+    is_steady = True
+
     def __init__(self, width: int, history: int, horizontal: int, vertical: int, dropout: float) -> None:
         super().__init__()
         self.events, heights = Events(width, history, dropout), range(1, min(history, _MAX_HEIGHT) + 1)

@@ -18,6 +18,8 @@ _LAW_SAMPLE = 128
 
 
 class ExpressionModel(SequenceModel):
+    writes_expressions = True
+
     def __init__(self, width: int, history: int, child: str, hidden: int, dropout: float, logic_weight: float) -> None:
         super().__init__()
         self.child = _CHILDREN[child](width, history, hidden, dropout)

@@ -3,20 +3,29 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from fieldcut.models.layers import Dropout, linear
+from fieldcut.models.sequence.losses import Softmax
 
 
 @dataclass(frozen=True)
 class History:
-    """`items` is [rows, n, width], oldest first. A row of fewer than n items starts with zeros."""
+    """`items` is [rows, n, width], oldest first. A row of fewer than n items starts with zeros.
+
+    `disliked`, [rows, n], marks the items that the user rated low, if the log has ratings.
+    """
 
     items: torch.Tensor
     lengths: torch.Tensor
+    disliked: torch.Tensor | None = None
+
+    def repeated(self, times: int) -> "History":
+        disliked = None if self.disliked is None else self.disliked.repeat(times, 1)
+        return History(self.items.repeat(times, 1, 1), self.lengths.repeat(times), disliked)
 
     @cached_property
     def present(self) -> torch.Tensor:
@@ -25,7 +34,14 @@ class History:
 
 
 class SequenceModel(nn.Module):
-    """Built as `Model(width, history, **options)`. `forward` maps a `History` to queries, [rows, any width]."""
+    """Built as `Model(width, history, **options)`. `forward` maps a `History` to queries, [rows, any width].
+
+    One that `is_steady` has no shape that depends on the rows, so a GPU can record its training step.
+    One that `writes_expressions` has an `architecture` for each history, which `forward` may be given.
+    """
+
+    is_steady: ClassVar[bool] = False
+    writes_expressions: ClassVar[bool] = False
 
     @staticmethod
     def item_deviation(options: Mapping[str, Any]) -> float:
@@ -44,6 +60,11 @@ class SequenceModel(nn.Module):
         """For training. The penalty is added to the batch's summed loss."""
         return self(history), history.items.new_zeros(())
 
+    def softmax_losses(self, history: History, softmax: Softmax) -> tuple[torch.Tensor, torch.Tensor]:
+        """One for each row, and the penalty."""
+        queries, penalty = self.queries_and_penalty(history, softmax.targets[:, None])
+        return -softmax(queries)[0].mean(1), penalty
+
 
 class Events(nn.Module):
     """Items with their positions, counted back from the newest: [rows, n, width], with zeros for padding."""
@@ -54,8 +75,7 @@ class Events(nn.Module):
         self.norm, self.dropout = nn.LayerNorm(width), Dropout(dropout)
 
     def forward(self, history: History) -> torch.Tensor:
-        slots, events = self.present(history)
-        return events.new_zeros(history.items.shape).flatten(0, 1).index_copy(0, slots, events).view_as(history.items)
+        return self.dropout(self.norm(history.items + self.positions)) * history.present[:, :, None]
 
     def present(self, history: History) -> tuple[torch.Tensor, torch.Tensor]:
         """Only the items that are there, with their places among rows x n."""

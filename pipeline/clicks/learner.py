@@ -176,12 +176,4 @@ class ClickLearner(Learner):
         tables, features = self.network.tables, selector.restrict(batch.features) if selector else batch.features
         ids = dict(zip(batch.fields, features.values().split(batch.sizes), strict=True))
         rows = [torch.cat([ids[name] for name in config.feature_names]) for config in tables.configs]
-        of_tables = [
-            *zip((shard.weights for shard in tables.shards), rows, strict=True),
-            *zip(self.accumulators(), rows, strict=True),
-        ]
-        moments = [
-            tensor for optimiser in self.optimisers for state in optimiser.state.values() for tensor in state.values()
-        ]
-        dense = [*self.network.model.state_dict().values(), *moments, *(selector.gradients() if selector else ())]
-        return [*of_tables, *((tensor, None) for tensor in dense)]
+        return [*self.changed_by(rows), *((each, None) for each in (selector.gradients() if selector else ()))]

@@ -80,10 +80,12 @@ def job_for(command: str, arguments: list[str]) -> Any:
     """Its settings, with those that `from_run` passes on."""
     from fieldcut.configs.compose import as_plain, compose_job
     from fieldcut.configs.derived import check_named_settings
-    from fieldcut.configs.jobs import ClickJob, CompareJob
+    from fieldcut.configs.jobs import ClickJob, CompareJob, ManasJob
 
     job = compose_job(command, arguments)
-    if earlier_run := getattr(job, "from_run", None):
+    if isinstance(job, ManasJob) and (recipe := _stored_recipe(job)):
+        job = compose_job(command, [*recipe, *arguments])
+    elif earlier_run := getattr(job, "from_run", None):
         job = compose_job(command, arguments, _settings_of(earlier_run, command, as_plain(job)))
     elif isinstance(job, ClickJob) and (kept := _stored_defaults(job)):
         job = compose_job(command, arguments, kept)
@@ -93,16 +95,35 @@ def job_for(command: str, arguments: list[str]) -> Any:
     return job
 
 
-def _stored_defaults(job: Any) -> dict[str, Any]:
-    """A run keeps the settings that it began with, where format version 1 had other defaults."""
-    from fieldcut.configs.train_settings import ONE_EPOCH_TABLES
-
-    if not job.out or ("://" not in job.out and not Path(job.out).expanduser().exists()):
+def _stored_config(out: str | None) -> dict[str, Any]:
+    if not out or ("://" not in out and not Path(out).expanduser().exists()):
         return {}
     from fieldcut.pipeline.base.storage import Location, load_document
 
-    config = Location.of(job.out) / "config.yaml"
-    stored, kept = load_document(config) if config.exists() else {}, {}
+    config = Location.of(out) / "config.yaml"
+    return load_document(config) if config.exists() else {}
+
+
+def _stored_recipe(job: Any) -> list[str]:
+    """The overrides by which a next-item run of format version 1 keeps the defaults that it began with."""
+    stored = _stored_config(job.out)
+    if stored.get("command") != "manas" or stored["model"].get("counts") is not None:
+        return []
+    groups = {"model": ("child", "width", "dropout", "counts", "clauses"), "train": job.model.recipe}
+    values = {
+        f"{group}.{key}": stored[group].get(key)
+        for group, keys in groups.items()
+        for key in keys
+        if hasattr(getattr(job, group), key)
+    }
+    return [f"{key}={'null' if value is None else value}" for key, value in values.items()]
+
+
+def _stored_defaults(job: Any) -> dict[str, Any]:
+    """A click run keeps the settings that it began with, where format version 1 had other defaults."""
+    from fieldcut.configs.train_settings import ONE_EPOCH_TABLES
+
+    stored, kept = _stored_config(job.out), {}
     if job.train.epochs == 1 and isinstance(train := stored.get("train"), dict):
         kept["train"] = {key: train[key] for key in ONE_EPOCH_TABLES if key in train}
     if hasattr(job, "verdict") and isinstance(verdict := stored.get("verdict"), dict) and verdict.get("seeds") == 3:

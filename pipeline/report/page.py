@@ -32,12 +32,12 @@ def write_study_page(result: Mapping[str, Any], location: Location) -> None:
 def write_sequence_page(result: Mapping[str, Any], location: Location) -> None:
     from fieldcut.pipeline.report.sequences import sequence_findings
     from fieldcut.pipeline.report.study_charts import draw_chart
-    from fieldcut.pipeline.report.trees import draw_tree
+    from fieldcut.pipeline.report.trees import draw_example
 
     findings = dataclasses.asdict(sequence_findings(result))
     pictures = {"model": [(chart["title"], draw_chart(chart)) for chart in findings["charts"]]}
     examples = result.get("expressions", {}).get("examples", [])
-    trees = [(example["text"], draw_tree(example["tree"], example["items"])) for example in examples]
+    trees = [(example["text"], draw_example(example)) for example in examples]
     content = {"studies": {"model": {**result, **findings}}, "pictures": pictures, "trees": trees}
     _write("study.html.jinja", location, title="Next-item model", **content)
 

@@ -15,26 +15,32 @@ from fieldcut.pipeline.data.stream.order import FIXED_ORDER
 
 
 @dataclass(frozen=True)
-class Seen:
+class Pairs:
     """Pairs of a row and an item."""
 
     rows: torch.Tensor
     items: torch.Tensor
 
     @classmethod
-    def of(cls, lists: pa.Array, device: torch.device) -> "Seen":
+    def of(cls, lists: pa.Array, device: torch.device) -> "Pairs":
         lengths, items = as_lists(lists)
         return cls(ids_on(np.repeat(np.arange(len(lengths)), lengths), device), ids_on(items.to_numpy(), device))
+
+    def __add__(self, other: "Pairs") -> "Pairs":
+        return Pairs(torch.cat([self.rows, other.rows]), torch.cat([self.items, other.items]))
 
 
 @dataclass(frozen=True)
 class WindowBatch:
-    """`history` is [rows, n]. `capacity` is the most rows that any rank has. `numbers` are the rows' own."""
+    """`history` is [rows, n], with a disliked item's id negative.
+
+    `capacity` is the most rows that any rank has. `numbers` are the rows' own.
+    """
 
     history: torch.Tensor
     targets: torch.Tensor
     negatives: torch.Tensor
-    seen: Seen
+    seen: Pairs
     capacity: int
     numbers: Array
 
@@ -64,7 +70,7 @@ def window_batches(
         items = block.items[0][runs(block.offsets[index].ravel(), sizes.ravel(), device)].long()
         negatives = of["negatives"] if "negatives" in extras else values[..., :0]
         for step, (rows, first, end) in enumerate(zip(window.rows, [0, *ends], ends, strict=False)):
-            seen = Seen(owners[first:end], items[first:end])
+            seen = Pairs(owners[first:end], items[first:end])
             yield WindowBatch(
                 of["history"][step, :rows],
                 of["target"][step, :rows, 0],

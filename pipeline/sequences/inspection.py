@@ -7,22 +7,42 @@ from typing import Any
 import torch
 
 from fieldcut.models.sequence.architecture import OR, Node
+from fieldcut.models.sequence.clauses import Clauses
 from fieldcut.models.sequence.laws import violations
 from fieldcut.models.sequence.sequence_model import History
 from fieldcut.pipeline.data.stream.lanes import Lanes
-from fieldcut.pipeline.sequences.batches import window_batches
+from fieldcut.pipeline.sequences.batches import WindowBatch, window_batches
+from fieldcut.pipeline.sequences.catalogue import every_item, recommend
 from fieldcut.pipeline.sequences.network import SequenceNetwork
 
-_ROWS, _EXAMPLES, _EXAMPLE_ITEMS = 2048, 6, 5
+_ROWS, _EXAMPLES, _EXAMPLE_ITEMS, _SHOWN = 2048, 6, 5, 6
 
 
 @torch.no_grad()
 def inspect_expressions(network: SequenceNetwork, lanes: Lanes) -> dict[str, Any]:
     """On the leader's share of some held-out rows."""
     network.set_training(False)
-    batch = next(window_batches(lanes, [], _ROWS, stop=_ROWS))
+    batch = next(window_batches(lanes, ["seen"], _ROWS, stop=_ROWS))
+    if isinstance(network.model, Clauses):
+        return _inspect_clauses(network, batch)
     history, (targets,) = network.history(batch.history, batch.capacity, batch.targets[:, None])
     return network.world.from_leader(lambda: _inspect(network, batch.history, history, targets[:, 0]))
+
+
+def _inspect_clauses(network: SequenceNetwork, batch: WindowBatch) -> dict[str, Any]:
+    """Every rank takes part, since the lookups are shared."""
+    found, shown = recommend(network, batch.history, batch.capacity, _SHOWN, batch.seen, every_item(network)), []
+    ids, lengths = batch.history.cpu().numpy(), (batch.history != 0).sum(1)
+    clauses, trees = (found.architecture.places(), found.architecture.trees(lengths)) if len(ids) else ([], [])
+    names, recommended = network.names(ids), network.names(found.items.cpu().numpy())
+    for row in sorted(range(len(ids)), key=lambda row: abs(int(lengths[row]) - _EXAMPLE_ITEMS))[:_EXAMPLES]:
+        count = int(found.scores[row].isfinite().sum())
+        written = [["not " * bool(ids[row, place] < 0) + names[row][place] for place in own] for own in clauses[row]]
+        example = {"text": trees[row].text(names[row]), "clauses": written, "recommended": recommended[row][:count]}
+        shown.append(example | {"because": found.reasons[row, :count].tolist()})
+    return network.world.from_leader(
+        lambda: {"clauses_per_history": sum(map(len, clauses)) / max(len(ids), 1), "examples": shown}
+    )
 
 
 def _inspect(network: SequenceNetwork, ids: torch.Tensor, history: History, targets: torch.Tensor) -> dict[str, Any]:

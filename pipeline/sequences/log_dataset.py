@@ -1,6 +1,7 @@
 """From a raw log to its item vocabulary and encoded windows, through the cache."""
 
 import dataclasses
+import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fieldcut import FieldcutError
+from fieldcut.configs.checks import added_values
 from fieldcut.configs.sequence_settings import LogSettings
 from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.run_folder import CONTENT_KEY
@@ -20,22 +22,27 @@ from fieldcut.pipeline.data.fields.counting import count_values
 from fieldcut.pipeline.data.fields.vocabulary import Vocabulary
 from fieldcut.pipeline.data.sources.files import find_files
 from fieldcut.pipeline.data.sources.hashing import hash_text, mix
+from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.data.stream.lanes import Lanes
 from fieldcut.pipeline.data.stream.pieces import EncodedSplit, write_shuffled
 from fieldcut.pipeline.runtime.memory import Cluster, resident_room
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.sequences.attributes import read_attributes
 from fieldcut.pipeline.sequences.demo import demo_log_settings
 from fieldcut.pipeline.sequences.protocols import NAMES, periods
 from fieldcut.pipeline.sequences.raw_log import RawLog, SortedLog
-from fieldcut.pipeline.sequences.windows import SPLITS, windows
+from fieldcut.pipeline.sequences.windows import LATER_TRAINING, SPLITS, windows
 
-_MANIFEST, _VOCABULARY = "log.json", "items.parquet"
+_MANIFEST, _VOCABULARY, _ATTRIBUTES = "log.json", "items.parquet", "attributes.npy"
 _BLOCK_ROWS, _ORDER_SAMPLE = 8192, 2**20
 
 
 @dataclass(frozen=True)
 class LogDataset:
-    """`reading` holds the settings that a raw log is read with, and `counts` what was found in this one."""
+    """`reading` holds the settings that a raw log is read with, and `counts` what was found in this one.
+
+    `attributes` are those of `read_attributes`, if the items have any.
+    """
 
     folder: Location
     vocabulary: Vocabulary
@@ -45,6 +52,13 @@ class LogDataset:
     counts: dict[str, int]
     reading: dict[str, Any]
     item_type: str
+    attributes: Array | None = None
+
+    def refitted(self, periods: int) -> "LogDataset":
+        """Its training rows also hold the targets of that many later periods: validation, and then test."""
+        parts = [self.splits[name] for name in ("train", *LATER_TRAINING[:periods])]
+        train = EncodedSplit([file for part in parts for file in part.files], _BLOCK_ROWS, sum(p.rows for p in parts))
+        return dataclasses.replace(self, splits=self.splits | {"train": train}, key=digest(self.key, periods))
 
     def lanes(self, split: str, world: World, table_bytes: int = 0) -> Lanes:
         first_file = self.folder / self.splits[split].files[0][0]
@@ -57,7 +71,7 @@ class LogDataset:
         )
 
     def summary(self) -> dict[str, Any]:
-        return self.counts | {"items": len(self.vocabulary), "rows": {k: v.rows for k, v in self.splits.items()}}
+        return self.counts | {"items": len(self.vocabulary), "rows": {name: self.splits[name].rows for name in SPLITS}}
 
 
 def prepare_log(settings: LogSettings, history: int, pairwise: bool, cache: Cache, world: World) -> LogDataset:
@@ -66,18 +80,27 @@ def prepare_log(settings: LogSettings, history: int, pairwise: bool, cache: Cach
     if not settings.path:
         settings = machine.from_leader(lambda: demo_log_settings(settings, cache))
     files = machine.from_leader(lambda: find_files(str(settings.path), settings.pattern))
-    content = ([file.identity for file in files], dataclasses.replace(settings, path=None))
+    of_items = machine.from_leader(lambda: find_files(str(settings.items))) if settings.items else []
+    identities = [[file.identity for file in each] for each in (files, of_items)]
+    content = identities, dataclasses.replace(settings, path=None), added_values(settings)
     entry = cache.entry("datasets", content, history, pairwise)
     if not machine.from_leader(entry.exists):
         raw = RawLog(files, settings, cache, machine)
         with cache.scratch() as own_scratch:
             scratch = machine.from_leader(lambda: own_scratch)
-            vocabulary, manifest = _build(raw, settings, history, pairwise, scratch, machine)
+            vocabulary, attributes = _count_items(raw, scratch, machine), None
+            if of_items:
+                vocabulary, attributes = read_attributes(of_items, raw, vocabulary, cache, machine)
+            manifest = _build(raw, vocabulary, history, pairwise, scratch, machine)
+            if attributes is not None:
+                manifest["key"] += hashlib.sha256(attributes.tobytes()).hexdigest()[:12]
 
             def store() -> None:
                 with cache.building(entry) as folder:
                     (scratch / "windows").rename(folder / "windows")
                     vocabulary.save(Location.of(folder / _VOCABULARY))
+                    if attributes is not None:
+                        np.save(folder / _ATTRIBUTES, attributes)
                     save_document(Location.of(folder / _MANIFEST), manifest)
 
             machine.from_leader(store)
@@ -86,13 +109,12 @@ def prepare_log(settings: LogSettings, history: int, pairwise: bool, cache: Cach
     manifest["splits"] = {name: EncodedSplit(**split) for name, split in manifest["splits"].items()}
     if len(set(world.gather(manifest["key"]))) > 1:
         raise FieldcutError("The machines read different data. Give them the same files, on shared storage.")
+    manifest["attributes"] = np.load(entry / _ATTRIBUTES) if of_items else None
     return LogDataset(folder, Vocabulary.load(folder / _VOCABULARY), protocol=settings.protocol, **manifest)
 
 
-def _build(
-    raw: RawLog, settings: LogSettings, history: int, pairwise: bool, scratch: Path, world: World
-) -> tuple[Vocabulary, dict[str, Any]]:
-    source = raw.source
+def _count_items(raw: RawLog, scratch: Path, world: World) -> Vocabulary:
+    source, settings = raw.source, raw.settings
 
     def items() -> Iterator[tuple[int, pa.Array, pa.Array]]:
         for unit in world.share(source.units):
@@ -100,15 +122,21 @@ def _build(
                 values, counts = raw.ids(settings.item, rows[settings.item]).value_counts().flatten()
                 yield 0, values, counts
 
-    vocabulary = count_values(items(), 1, 1, 2**31 - 3, scratch, world)[0].vocabulary
-    log = SortedLog(raw, vocabulary, scratch, world)
+    return count_values(items(), 1, 1, 2**31 - 3, scratch, world)[0].vocabulary
+
+
+def _build(
+    raw: RawLog, vocabulary: Vocabulary, history: int, pairwise: bool, scratch: Path, world: World
+) -> dict[str, Any]:
+    source, settings, log = raw.source, raw.settings, SortedLog(raw, vocabulary, scratch, world)
+    logged = vocabulary.counted
     cuts = _cuts(log, settings, world) if settings.protocol == "time" else []
     (scratch / "windows").mkdir(exist_ok=True)
 
     def encode(group: int) -> Counter[str]:
         timelines = log.group(group)
         of_periods = periods(timelines, settings.protocol, cuts)
-        found = windows(timelines, of_periods, settings, history, len(vocabulary), pairwise)
+        found = windows(timelines, of_periods, settings, history, logged, pairwise)
         for split, rows in found.items():
             write_shuffled(rows, scratch / f"windows/{split}-{group}.parquet", _BLOCK_ROWS)
         tied = (np.diff(timelines.orders) == 0) & (np.diff(timelines.owners) == 0)
@@ -118,7 +146,8 @@ def _build(
         counts = {
             "tied": tied.sum(),
             "copies": np.sum(tied & (np.diff(timelines.items) == 0)),
-            "checksum": np.sum(hashes >> 24),
+            "checksum": np.sum((hashes >> 24) * (2 - timelines.liked).astype(np.uint64)),
+            "dislikes": np.sum(~timelines.liked),
         }
         sizes = {name: int(count) for name, count in counts.items()} | {
             split: len(rows) for split, rows in found.items()
@@ -128,18 +157,18 @@ def _build(
     of_groups = world.map(encode, range(log.groups), "Encoding")
     totals, splits = sum(of_groups, Counter[str]()), {}
     _check_order(totals, settings)
-    for split in SPLITS:
+    for split in (*SPLITS, *LATER_TRAINING):
         if not totals[split]:
             raise FieldcutError(
                 f"Under {NAMES[settings.protocol]}, the {totals['users']:,} users leave no {split} rows. "
-                "Check data.user and data.order, or use longer histories."
+                f"Check data.user and data.{'like_above' if totals['dislikes'] else 'order'}, or use longer histories."
             )
         files = [(f"windows/{split}-{group}.parquet", of[split]) for group, of in enumerate(of_groups) if of[split]]
         splits[split] = dataclasses.asdict(EncodedSplit(files, _BLOCK_ROWS, totals[split]))
-    counts = {key: totals[key] for key in ("users", "interactions", "tied")}
+    counts = {key: totals[key] for key in ("users", "interactions", "tied", "dislikes")}
     counts |= {"incomplete": source.rows - log.rows, "repeats": log.rows - totals["interactions"]}
-    reading = dataclasses.asdict(dataclasses.replace(settings, path=None))
-    return vocabulary, {
+    reading = dataclasses.asdict(dataclasses.replace(settings, path=None, items=None))
+    return {
         "key": CONTENT_KEY + digest(vocabulary.fingerprint, totals["checksum"], reading | {"pattern": None}),
         "splits": splits,
         "counts": counts,

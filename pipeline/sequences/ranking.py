@@ -1,7 +1,8 @@
 """Rank held-out targets among the whole catalogue and among sampled negatives."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,7 +10,8 @@ import torch
 from fieldcut.models.sequence.sequence_model import History
 from fieldcut.pipeline.data.fields.vocabulary import NULL_ID
 from fieldcut.pipeline.data.stream.lanes import Lanes
-from fieldcut.pipeline.sequences.batches import Seen, WindowBatch, window_batches
+from fieldcut.pipeline.sequences.batches import Pairs, WindowBatch, window_batches
+from fieldcut.pipeline.sequences.catalogue import every_item, model_blocks
 from fieldcut.pipeline.sequences.network import SequenceNetwork
 
 CANDIDATES = {"full": "full ranking", "sampled": "99 negatives"}
@@ -42,25 +44,33 @@ def candidate_scores(
 
 def ranks_of(scores: torch.Tensor) -> torch.Tensor:
     """Of the first column. Ties count against it, so a constant scorer earns nothing."""
-    return (~(scores < scores[:, :1])).sum(1)
+    return (~(scores < scores[..., :1])).sum(-1)
+
+
+def evaluate(network: SequenceNetwork, lanes: Lanes, limit: int | None = None, full: bool = True) -> dict[str, Metrics]:
+    """`sampled` metrics, and `full` ones if asked for. They are NaN if any score of a target is."""
+    return evaluate_weights(network, lanes, [network.count_weight], limit, full)[0]
 
 
 @torch.no_grad()
-def evaluate(network: SequenceNetwork, lanes: Lanes, limit: int | None = None, full: bool = True) -> dict[str, Metrics]:
-    """`sampled` metrics, and `full` ones if asked for. They are NaN if any score of a target is."""
-    totals = torch.zeros(2, len(METRICS), dtype=torch.float64, device=network.world.device)
-    rows = 0
+def evaluate_weights(
+    network: SequenceNetwork, lanes: Lanes, weights: Sequence[float], limit: int | None = None, full: bool = True
+) -> list[dict[str, Metrics]]:
+    """The same for each of these weights of the pair counts, in one pass."""
+    totals = torch.zeros(len(weights), 2, len(METRICS), dtype=torch.float64, device=network.world.device)
+    rows, factors = 0, torch.tensor(weights, device=network.world.device)[:, None, None]
     for batch in _batches(network, lanes, limit):
         history, keys = candidates_of(network, batch)
         queries = network.model(history) if len(keys) else keys.new_zeros(0, keys.shape[2])
-        scores = candidate_scores(network, queries, keys, batch)
-        totals[0] += gains(ranks_of(scores)).sum(0)
+        scores = candidate_scores(network, queries, keys, batch) + factors * _counted(network, batch)
+        totals[:, 0] += gains(ranks_of(scores)).sum(1)
         if full:
-            totals[1] += gains(_full_ranks(network, queries, scores[:, :1], batch)).sum(0)
-        totals += 0 * scores[:, 0].sum()
+            totals[:, 1] += gains(_full_ranks(network, queries, scores[..., :1], weights, batch)).sum(1)
+        totals += 0 * scores[..., 0].sum()
         rows += len(keys)
-    sampled, whole = _means(network, totals, rows)
-    return ({"full": whole} if full else {}) | {"sampled": sampled}
+    means = _means(network, totals.flatten(0, 1), rows)
+    pairs = zip(means[::2], means[1::2], strict=True)
+    return [({"full": whole} if full else {}) | {"sampled": sampled} for sampled, whole in pairs]
 
 
 @torch.no_grad()
@@ -69,10 +79,10 @@ def evaluate_draws(network: SequenceNetwork, lanes: Lanes, draws: int) -> list[M
     totals, rows = torch.zeros(draws, len(METRICS), dtype=torch.float64, device=network.world.device), 0
     for batch in _batches(network, lanes, None):
         history, keys = candidates_of(network, batch)
-        rows += len(keys)
+        rows, counted = rows + len(keys), network.count_weight * _counted(network, batch)
         for total in totals if len(keys) else ():
             queries = network.model(history, network.model.architecture(history, sample=True))
-            total += gains(ranks_of(candidate_scores(network, queries, keys, batch))).sum(0)
+            total += gains(ranks_of(candidate_scores(network, queries, keys, batch) + counted)).sum(0)
     return _means(network, totals, rows)
 
 
@@ -83,15 +93,31 @@ def _batches(network: SequenceNetwork, lanes: Lanes, limit: int | None) -> Itera
     return window_batches(lanes, ["seen", "negatives"], size, stop=limit)
 
 
+def _counted(network: SequenceNetwork, batch: WindowBatch) -> torch.Tensor | float:
+    """What the pair counts say of each row's target and negatives."""
+    if network.pair_counts is None:
+        return 0.0
+    return network.pair_counts.toward(batch.history, torch.cat([batch.targets[:, None], batch.negatives], 1)).sum(1)
+
+
 def _full_ranks(
-    network: SequenceNetwork, queries: torch.Tensor, target_scores: torch.Tensor, batch: WindowBatch
+    network: SequenceNetwork,
+    queries: torch.Tensor,
+    target_scores: torch.Tensor,
+    weights: Sequence[float],
+    batch: WindowBatch,
 ) -> torch.Tensor:
-    own = torch.arange(len(queries), device=queries.device)
-    left_out = Seen(torch.cat([batch.seen.rows, own]), torch.cat([batch.seen.items, batch.targets]))
+    """[weights, rows]"""
+    left_out = batch.seen + Pairs(torch.arange(len(queries), device=queries.device), batch.targets)
+    counted = network.pair_counts.followers(batch.history) if network.pair_counts else None
     # The target's score comes from another kernel, so a tie may differ from it by rounding.
-    ranks, bar = torch.ones_like(own), target_scores - 1e-6 * target_scores.abs()
-    for rows, _, scores in network.catalogue_scores(queries, left_out):
-        ranks[rows] += scores.ge_(bar[rows]).sum(1).long()
+    ranks, bars = torch.ones_like(target_scores[..., 0]).long(), target_scores - 1e-6 * target_scores.abs()
+    for block in model_blocks(network, queries, every_item(network)):
+        block.leave_out(left_out)
+        for own, bar, (before, weight) in zip(ranks, bars, itertools.pairwise([0, *weights]), strict=True):
+            if counted:
+                block.add(counted[0], (weight - before) * counted[1])
+            own[block.rows] += (block.scores >= bar[block.rows]).count_nonzero(1)
     return ranks
 
 

@@ -38,6 +38,8 @@ class RawLog:
         purposes = {settings.user: "data.user", settings.item: "data.item"}
         if settings.order:
             purposes[settings.order] = "data.order; write data.order=null for the order of the rows"
+        if settings.rating:
+            purposes[settings.rating] = "data.rating"
         Problems.each(lambda name: source.require([name], purposes[name]), purposes)
         self.columns = list(purposes)
         self._numbered: dict[str, bool] = {}
@@ -57,6 +59,14 @@ class RawLog:
             if not np.isfinite(orders).all():
                 raise BadValue("an interaction has no time")
         return orders
+
+    def likes(self, rows: pa.Table) -> Array:
+        """An interaction with no rating is a like."""
+        column, threshold = self.settings.rating, self.settings.like_above
+        if column is None or threshold is None:
+            return np.ones(len(rows), bool)
+        with blaming(column, "Mend the value, or name a column of numbers with data.rating=."):
+            return ~(raw.as_numbers(rows[column]) <= threshold)
 
     def id_type(self, column: str) -> str:
         """The type that ids are handed back in: the column's own if that is integer or binary in every file."""
@@ -109,9 +119,8 @@ class SortedLog:
         owners, items = pc.index_in(rows["user"], users).to_numpy(), rows["item"].to_numpy()
         # Ties go by a hash, so the order of the file's rows makes no difference and ids suggest no false one.
         shuffle = np.argsort(mix(hash_text(users)[owners] + items.astype(np.uint64)))
-        return timelines_of(
-            users, owners[shuffle], items[shuffle], rows["order"].to_numpy()[shuffle], self._log.settings.repeats
-        )
+        orders, liked = (rows[name].to_numpy()[shuffle] for name in ("order", "liked"))
+        return timelines_of(users, owners[shuffle], items[shuffle], orders, liked, self._log.settings.repeats)
 
     def _spill(self, scratch: Path, world: World) -> Iterator[tuple[Path, int]]:
         source, pending = self._log.source, list[pa.Table]()
@@ -134,4 +143,5 @@ class SortedLog:
         orders = (
             log.orders(plain(rows[settings.order]).filter(whole)) if settings.order else start + np.flatnonzero(whole)
         )
-        return pa.table({"user": users.filter(whole), "item": items[whole], "order": orders.astype(np.float64)})
+        columns = {"user": users.filter(whole), "item": items[whole], "order": orders.astype(np.float64)}
+        return pa.table(columns | {"liked": log.likes(rows)[whole]})

@@ -5,7 +5,6 @@ import itertools
 import torch
 
 from fieldcut.configs.sequence_settings import PolicySettings
-from fieldcut.models.sequence.sequence_model import History
 from fieldcut.pipeline.sequences.batches import WindowBatch, window_batches
 from fieldcut.pipeline.sequences.log_dataset import LogDataset
 from fieldcut.pipeline.sequences.network import SequenceNetwork
@@ -48,7 +47,7 @@ class Reinforce:
             history, keys = candidates_of(self._network, batch)
         if not len(keys):
             return 0 * self._parameters[0].sum()
-        repeated = History(history.items.repeat(samples, 1, 1), history.lengths.repeat(samples))
+        repeated = history.repeated(samples)
         architecture, log_probability, entropy = model.controller.explore(repeated)
         with torch.no_grad():
             with torch.autocast(keys.device.type, torch.bfloat16, enabled=self._bf16):

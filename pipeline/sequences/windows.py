@@ -7,11 +7,13 @@ from fieldcut.configs.sequence_settings import LogSettings
 from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, NULL_ID
 from fieldcut.pipeline.data.sources.hashing import hash_text, mix
 from fieldcut.pipeline.data.sources.values import Array
-from fieldcut.pipeline.sequences.protocols import TEST, TRAIN, VALID, targets
+from fieldcut.pipeline.sequences.protocols import TEST, TRAIN, VALID, last_of_each_user, targets
 from fieldcut.pipeline.sequences.timelines import Timelines
 
 # The controller's rewards come from one half of the validation users, and the other half picks the checkpoint.
 SPLITS = ("train", "reward", "valid", "test")
+# All the targets of the validation period and of the test period, as rows to refit on.
+LATER_TRAINING = ("valid_targets", "test_targets")
 SAMPLED_NEGATIVES = 99
 _REDRAWS = 40
 # How many of a user's training items on each side of a target its pairwise negative must avoid.
@@ -35,18 +37,22 @@ def windows(
         negatives = _untouched(timelines, owners, mix(keys[owners] + np.uint64(period)), items)
         return pa.table(rows(places) | {"seen": seen, "negatives": _lists(negatives)})
 
-    train, valid, test = (targets(timelines, of_periods, period, settings) for period in (TRAIN, VALID, TEST))
-    training = rows(train)
-    if pairwise:
-        owners = timelines.owners[train]
-        counts = np.bincount(timelines.owners[of_periods == TRAIN], minlength=len(keys))
-        firsts, stops = timelines.starts[owners], timelines.starts[owners] + counts[owners]
-        training["seen"] = timelines.stretches(
-            np.maximum(firsts, train - _AVOIDED), np.minimum(stops, train + _AVOIDED)
-        )
+    def training(places: Array, period: int) -> pa.Table:
+        owners, avoided = timelines.owners[places], {}
+        if pairwise:
+            firsts = timelines.starts[owners]
+            stops = firsts + np.bincount(timelines.owners[of_periods <= period], minlength=len(keys))[owners]
+            near = np.maximum(firsts, places - _AVOIDED), np.minimum(stops, places + _AVOIDED)
+            avoided["seen"] = timelines.stretches(*near)
+        return pa.table(rows(places) | avoided)
+
+    of_period = {period: targets(timelines, of_periods, period, settings) for period in (TRAIN, VALID, TEST)}
+    valid, test = (last_of_each_user(timelines, of_period[period]) for period in (VALID, TEST))
     rewarding = mix(keys[timelines.owners[valid]]) % 2 == 0
     return {
-        "train": pa.table(training),
+        **{
+            name: training(of_period[own], own) for name, own in zip(("train", *LATER_TRAINING), of_period, strict=True)
+        },
         "reward": held_out(valid[rewarding], VALID),
         "valid": held_out(valid[~rewarding], VALID),
         "test": held_out(test, TEST),

@@ -11,17 +11,16 @@ import torch
 
 from fieldcut.configs.derived import with_model
 from fieldcut.configs.jobs import ManasJob, SequenceStudyJob
-from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
-from fieldcut.models.sequence.expression_model import ExpressionModel
+from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS, ManasSettings
 from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.run_folder import RunFolder
 from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID
 from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.sequences.network import SequenceNetwork
+from fieldcut.pipeline.sequences.learner import new_network
 from fieldcut.pipeline.sequences.protocols import NAMES
 from fieldcut.pipeline.sequences.ranking import CANDIDATES
-from fieldcut.pipeline.sequences.trials import DRAWS, load_log, sequence_trial
+from fieldcut.pipeline.sequences.trials import DRAWS, count_pairs, load_log, sequence_trial
 from fieldcut.pipeline.sequences.windows import SAMPLED_NEGATIVES
 from fieldcut.pipeline.studies.findings import Chart, Findings, Series, Table, spread, validation_series
 from fieldcut.pipeline.training.trial_store import TrialStore
@@ -78,7 +77,9 @@ def overall(lab: SequenceLab) -> Findings:
 def sampling(lab: SequenceLab) -> Findings:
     rows = []
     for name, job in lab.models(_SEARCHING).items():
-        if hasattr(job.model, "controller"):
+        if isinstance(job.model, ManasSettings) and job.model.child == "clauses":
+            job = dataclasses.replace(job, model=dataclasses.replace(job.model, clauses="learned"))
+        if job.model.has_controller:
             greedy = dataclasses.replace(job, model=dataclasses.replace(job.model, greedy_training=True))  # type: ignore[call-arg]
             test, trained_greedily = (lab.records(name, each)[0]["test"] for each in (job, greedy))
             draws = list(test["sampled_architectures"]["ndcg@10"].values())
@@ -140,9 +141,10 @@ def latency(lab: SequenceLab) -> Findings:
 @torch.inference_mode()
 def _milliseconds(job: ManasJob, world: World) -> list[float | None]:
     """The time does not depend on the weights, so the network is not trained."""
-    alone = World.alone(world.device)
-    network = SequenceNetwork(load_log(job, world).vocabulary, dataclasses.asdict(job.model), alone, 0, TableTraining())
+    dataset = load_log(job, world)
+    network = new_network(dataset, job, 0, World.alone(world.device), TableTraining())
     network.set_training(False)
+    counts = count_pairs(dataset, world) if job.model.counts else None
     model, n, seconds = network.model, job.model.history, np.zeros((_TIMINGS, 2))
     for row, ids in zip(
         seconds, torch.randint(FIRST_ID, network.rows, (_TIMINGS, 1, n + 1 + SAMPLED_NEGATIVES)), strict=True
@@ -150,9 +152,10 @@ def _milliseconds(job: ManasJob, world: World) -> list[float | None]:
         started, ids = time.perf_counter(), ids.to(world.device)
         record, (items,) = network.history(ids[:, :n], 1, ids[:, n:])
         looked_up = time.perf_counter()
-        expression = [model.architecture(record, sample=False)] if isinstance(model, ExpressionModel) else []
+        expression = [model.architecture(record, sample=False)] if model.writes_expressions else []
         row[0] = time.perf_counter() - looked_up
-        model.scores(model(record, *expression), model.keys(items)).cpu()
+        scores = model.scores(model(record, *expression), model.keys(items))
+        (scores + counts.toward(ids[:, :n], ids[:, n:]).sum(1) if counts else scores).cpu()
         row[1] = time.perf_counter() - started
     writing, whole = (1000 * np.median(seconds, axis=0)).tolist()
-    return [writing if isinstance(model, ExpressionModel) else None, whole]
+    return [writing if model.writes_expressions else None, whole]

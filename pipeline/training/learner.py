@@ -15,6 +15,7 @@ from fieldcut.pipeline.runtime.sharding import TableTraining
 from fieldcut.pipeline.training.averaging import WeightAverage
 from fieldcut.pipeline.training.loop import checked
 from fieldcut.pipeline.training.network import TABLE, Network
+from fieldcut.pipeline.training.replay import Changed
 
 CPU_BATCH_LIMIT = 4096
 Steps = Iterator[tuple[int, torch.Tensor]]
@@ -77,6 +78,16 @@ class Learner(ABC):
         return [
             replicated[shard.weights.data_ptr()] if shard.replicated else next(fused[shard.table])
             for shard in tables.shards
+        ]
+
+    def changed_by(self, rows: Sequence[torch.Tensor]) -> list[Changed]:
+        """All that a step may change if it looks up these rows of each table."""
+        shards, states = self.network.tables.shards, (each.state.values() for each in self.optimisers)
+        moments = [tensor for state in itertools.chain.from_iterable(states) for tensor in state.values()]
+        return [
+            *zip((shard.weights for shard in shards), rows, strict=True),
+            *zip(self.accumulators(), rows, strict=True),
+            *((tensor, None) for tensor in (*self.network.model.state_dict().values(), *moments)),
         ]
 
     def optimiser_bytes(self) -> int:

@@ -21,7 +21,7 @@ from fieldcut.selection.shards import Shard
 
 MANIFEST = "model.json"
 MODEL_FILES = (
-    r"(model\.json|schema\.yaml|dense\.safetensors|vocabularies/[^/]*\.parquet"
+    r"(model\.json|schema\.yaml|(dense|extras)\.safetensors|vocabularies/[^/]*\.parquet"
     r"|(tables|adagrad)/[^/]*@\d+-\d+\.safetensors)"
 )
 
@@ -57,6 +57,8 @@ def save_model(
         dense = write_tensors(network.model.state_dict(), folder / "dense.safetensors")
         manifest = {"model": network.settings, **about, "dense_sha256": dense, "shards": shards}
         manifest |= {"half": half} if half else {}
+        if extras := network.extras():
+            manifest["extras_sha256"] = write_tensors(extras, folder / "extras.safetensors")
         save_document(folder / MANIFEST, {"id": digest(manifest, network.schema.fingerprint)} | manifest)
 
     world.from_leader(finish)
@@ -81,6 +83,10 @@ class StoredModel:
 
     def dense(self) -> dict[str, torch.Tensor]:
         return self.read("dense.safetensors", self.manifest["dense_sha256"])
+
+    def extras(self) -> dict[str, torch.Tensor]:
+        checksum = self.manifest.get("extras_sha256")
+        return self.read("extras.safetensors", checksum) if checksum else {}
 
     def blocks(self, table: str, first_row: int = 0, stop_row: float = float("inf")) -> Iterator[Shard]:
         """The stored parts of a table that reach into the given rows."""

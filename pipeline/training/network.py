@@ -69,6 +69,10 @@ class Network:
         """Those that this rank holds."""
         return sum(shard.weights.nbytes for shard in self.tables.shards)
 
+    def extras(self) -> dict[str, torch.Tensor]:
+        """Tensors that are stored with it and are no weights."""
+        return {}
+
     def set_training(self, training: bool) -> None:
         if self.model.training != training:
             self.model.train(training)

@@ -11,8 +11,8 @@ from fieldcut.configs.compose import as_plain, compose_job
 from fieldcut.models.sequence.architecture import AND, OR, Architecture
 from fieldcut.models.sequence.controller import Controller
 from fieldcut.models.sequence.laws import violations
-from fieldcut.models.sequence.losses import softmax_loss
-from fieldcut.models.sequence.registry import SEQUENCE_MODELS
+from fieldcut.models.sequence.losses import Softmax
+from fieldcut.models.sequence.registry import SEQUENCE_MODELS, sequence_class
 from fieldcut.models.sequence.sequence_model import History
 
 WIDTH = 8
@@ -23,7 +23,8 @@ def build(name, n, *keys):
     settings = as_plain(
         compose_job("manas", [f"model={name}", f"model.width={WIDTH}", f"model.history={n}", *keys]).model
     )
-    model = SEQUENCE_MODELS[settings.pop("name")](**{key: value for key, value in settings.items() if key != "untied"})
+    kind, options = sequence_class(settings | {"slices": 1})
+    model = kind(**options)
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     return model.eval()
@@ -71,7 +72,7 @@ def negated(child, x, paper):
 
 
 @pytest.mark.parametrize("mix", ["all 192 at n=3", "mixed lengths at n=6"])
-@pytest.mark.parametrize("name", ["manas", "manas_paper"])
+@pytest.mark.parametrize("name", ["nanas", "manas_paper"])
 def test_a_batch_gives_the_scores_and_gradients_of_a_recursive_evaluator(name, mix):
     n, paper = int(mix[-1]), name == "manas_paper"
     model, history = build(name, n), history_of([3] * 192 if n == 3 else [1, 6, 2, 4, 5, 3] * 4, n)
@@ -172,7 +173,7 @@ def test_the_shared_softmax_over_the_whole_catalogue_is_cross_entropy():
     queries, items = torch.randn(9, WIDTH, requires_grad=True), torch.randn(30, WIDTH, requires_grad=True)
     targets = torch.randint(30, (9,))
     ours, plain = (
-        softmax_loss(queries, items[targets], items, targets, 1.0, False),
+        -Softmax(items[targets], items, torch.zeros(30), targets[:, None].repeat(1, 2))(queries)[0][:, 0],
         F.cross_entropy(queries @ items.T, targets, reduction="none"),
     )
     torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)

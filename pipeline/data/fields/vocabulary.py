@@ -90,6 +90,11 @@ class Vocabulary:
         return ids + FIRST_ID
 
     @cached_property
+    def counted(self) -> int:
+        """The number of values that some row has. They come first."""
+        return int(np.count_nonzero(self.entries["count"]))
+
+    @cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(hash_text(self._values).tobytes()).hexdigest()
 

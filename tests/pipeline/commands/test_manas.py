@@ -8,7 +8,7 @@ import torch
 from fieldcut import FieldcutError
 from fieldcut.configs.compose import compose_job
 from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
-from fieldcut.pipeline.sequences import network as network_module
+from fieldcut.pipeline.sequences import catalogue
 from fieldcut.pipeline.sequences.demo import demo_log
 from fieldcut.pipeline.sequences.learner import SequenceLearner
 from fieldcut.pipeline.sequences.ranking import evaluate
@@ -32,7 +32,7 @@ def learner_for(log, world):
     return learner_for
 
 
-@pytest.mark.parametrize("name", sorted(SEQUENCE_MODEL_SETTINGS.keys() - {"manas_paper"}))
+@pytest.mark.parametrize("name", sorted(SEQUENCE_MODEL_SETTINGS.keys() - {"manas_paper", "counts"}))
 def test_a_model_learns_the_generated_log(name, learner_for, world):
     learner, dataset = learner_for(f"model={name}", "train.table_learning_rate=0.1", "model.history=2")
     # A child that half of its operands reach negated is slow to start.
@@ -50,7 +50,7 @@ def test_the_papers_model_learns_beauty_in_an_epoch(shared, learner_for, world):
 
 
 def test_recommendations_from_raw_histories_score_the_reported_metrics(run, trained, log, tmp_path, monkeypatch):
-    monkeypatch.setattr(network_module, "_BLOCK_ITEMS", 390)
+    monkeypatch.setattr(catalogue, "_BLOCK_ITEMS", 390)
     model, result = trained
     firsts = pq.read_table(log).group_by(["user_id", "item_id"], use_threads=False).aggregate([("timestamp", "min")])
     rows = firsts.rename_columns({"timestamp_min": "timestamp"}).sort_by(
@@ -60,7 +60,7 @@ def test_recommendations_from_raw_histories_score_the_reported_metrics(run, trai
     earlier = rows.filter(~is_last)
     path = write(tmp_path / "earlier.parquet", earlier.take(np.random.default_rng(0).permutation(len(earlier))))
     run("recommend", model_dir=model, input=path, output=tmp_path / "top.parquet")
-    top = pq.read_table(tmp_path / "top.parquet")
+    top = pq.read_table(tmp_path / "top.parquet").drop_columns("because")
     assert top.schema.field("user_id").type == pa.int64() and len(top) == 10 * is_last.sum()
     assert not len(top.join(earlier, ["user_id", "item_id"], join_type="inner"))
     ranks = top.join(rows.filter(is_last), ["user_id", "item_id"], join_type="inner")["rank"].to_numpy()
@@ -94,7 +94,10 @@ def test_a_constant_scorer_earns_nothing(learner_for, world):
 
 def test_the_controller_learns_what_is_rewarded_and_leaves_the_child_alone(learner_for, world):
     learner, dataset = learner_for(
-        "model.controller.not_bias=0", "model.controller.chain_bias=0", "model.controller.learning_rate=0.03"
+        "model.child=residual",
+        "model.controller.not_bias=0",
+        "model.controller.chain_bias=0",
+        "model.controller.learning_rate=0.03",
     )
     network, valid = learner.network, dataset.lanes("valid", world)
     # A child that has learned only AND chains, and whose NOT still subtracts an item.

@@ -74,10 +74,17 @@ def test_a_study_page_draws_each_table_and_chart(run, open_report, clicks, tmp_p
     assert all(chart.bounding_box()["height"] > 100 for chart in page.locator("figure > svg").all())
 
 
-def test_a_next_item_report_draws_expressions_with_markup_in_their_items(run, open_report, tmp_path):
+@pytest.mark.parametrize("child", ["clauses", "residual"])
+def test_a_next_item_report_draws_expressions_with_markup_in_their_items(run, open_report, tmp_path, child):
     rows = demo_log(200)
     rows = rows.set_column(1, "item_id", [[f"</text><img src=x>$^{item}$" for item in rows["item_id"].to_pylist()]])
-    result = run("manas", f"data.path={write(tmp_path / 'log.parquet', rows)}", *SMALL_SEQUENCE, out=tmp_path / "run")
+    result = run(
+        "manas",
+        f"data.path={write(tmp_path / 'log.parquet', rows)}",
+        *SMALL_SEQUENCE,
+        f"model.child={child}",
+        out=tmp_path / "run",
+    )
     page = open_report(tmp_path / "run")
     assert page.locator(".tree figcaption").all_inner_texts() == [
         each["text"] for each in result["expressions"]["examples"]

@@ -12,7 +12,7 @@ from fieldcut.configs.compose import compose_job
 from fieldcut.pipeline.sequences import raw_log
 from fieldcut.pipeline.sequences.demo import demo_log
 from fieldcut.pipeline.sequences.trials import load_log
-from tests.helpers import write
+from tests.helpers import stored, write
 
 
 @pytest.fixture
@@ -59,6 +59,7 @@ def test_leave_one_out_equals_a_plain_loop_in_many_groups(windows, tmp_path, mon
         for place in range(1, len(items)):
             split = {1: "test", 2: "valid"}.get(len(items) - place, "train") if len(items) > 2 else "train"
             expected[split][window(items, place)] += 1
+    expected |= {"valid_targets": expected["valid"], "test_targets": expected["test"]}
     found = windows(write(tmp_path / "log.parquet", log), f"data.repeats={repeats}")
     assert {split: pairs(rows) for split, rows in found.items()} == expected
 
@@ -127,3 +128,14 @@ def test_the_authors_split_gives_their_training_file(world, shared, name, held_o
         (*map(int, row["sequence"].split(",")), row["iid"]) for row in theirs
     )
     assert (dataset.splits["reward"].rows + dataset.splits["valid"].rows, dataset.splits["test"].rows) == held_out
+
+
+def test_with_ratings_the_last_two_likes_are_held_out_and_no_dislike_is_a_target(world, tmp_path):
+    stars = [5, 1, 4, 5, 2, 5, 1]
+    rows = {"user_id": np.repeat(np.arange(20), 7), "item_id": [*range(7)] * 20, "timestamp": [*range(7)] * 20}
+    keys = [f"data.path={write(tmp_path / 'log.parquet', rows | {'stars': stars * 20})}", "model.history=3"]
+    dataset = load_log(compose_job("manas", [*keys, "data.rating=stars", "data.like_above=3"]), world)
+    ids = dataset.vocabulary.ids(pa.array(range(7))) * np.where(np.array(stars) > 3, 1, -1)
+    for split, history, target in (("train", [0, *ids[:2]], 2), ("valid", ids[:3], 3), ("test", ids[2:5], 5)):
+        found = stored(dataset, split, "history", "target").to_pylist()
+        assert {(*row["history"], row["target"]) for row in found} == {(*history, ids[target])}

@@ -21,9 +21,11 @@ from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.search import start_search
 from fieldcut.pipeline.runtime.memory import Needs
 from fieldcut.pipeline.runtime.world import World
+from fieldcut.pipeline.sequences.learner import SequenceLearner
+from fieldcut.pipeline.sequences.trials import load_log
 from fieldcut.pipeline.training import replay
 from fieldcut.selection.registry import SELECTORS
-from tests.helpers import write
+from tests.helpers import SMALL_SEQUENCE, write
 from tests.tape import Tape
 
 STEPS = 16
@@ -43,17 +45,21 @@ def dataset(prepared, tmp_path_factory):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def trained(request, dataset, monkeypatch):
-    """Trains eagerly or by replay. Returns the weights, the validation scores and the number of replayed steps."""
-    world, graphs = World.alone(torch.device(request.param, 0) if request.param == "cuda" else "cpu"), replay.Graphs
+def device(request, monkeypatch):
     if request.param == "cpu":
-        graphs = Tape
+        monkeypatch.setattr(replay, "Graphs", Tape)
         # These take the way that they take on a GPU.
         monkeypatch.setattr(layers.Dropout, "forward", lambda self, x: F.dropout(x, self.rate, self.training))
         monkeypatch.setattr(layers, "linear", F.linear)
-    monkeypatch.setattr(replay, "Graphs", graphs)
-    monkeypatch.setattr("fieldcut.pipeline.clicks.network.ClickNetwork.scoring_rows", 128)
     say_once.cache_clear()
+    return torch.device(request.param, 0) if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def trained(device, dataset, monkeypatch):
+    """Trains eagerly or by replay. Returns the weights, the validation scores and the number of replayed steps."""
+    world = World.alone(device)
+    monkeypatch.setattr("fieldcut.pipeline.clicks.network.ClickNetwork.scoring_rows", 128)
 
     def trained(*keys, replayed=True):
         job = compose_job("select", ["train.batch_size=128", "train.precision=fp32", *keys])
@@ -117,3 +123,23 @@ def test_a_model_of_ones_own_runs_eagerly(trained, monkeypatch, capsys):
     monkeypatch.syspath_prepend("examples/own_model")
     assert trained("model=own", "model.target=gated_mlp.GatedMLP", "model.options.hidden=8")[2] == 0
     assert capsys.readouterr().out.count("without a CUDA graph, since a model of your own") == 1
+
+
+@pytest.mark.parametrize(
+    "keys", [["model.clauses=similarity"], ["model.clauses=learned"], ["model=sasrec"]], ids=" ".join
+)
+def test_a_next_item_step_is_replayed_too(device, log, monkeypatch, capsys, keys):
+    job = compose_job(
+        "manas", [f"data.path={log}", *SMALL_SEQUENCE, "train.precision=fp32", "train.negatives=64", *keys]
+    )
+    alone = World.alone(device)
+
+    def trained(replayed):
+        monkeypatch.setattr(replay, "is_available", lambda device: replayed)
+        learner = SequenceLearner(load_log(job, alone), job, 0, alone)
+        list(learner.steps(STEPS))
+        return torch.cat([tile.open().flatten() for tile in learner.network.weights()]), learner.replayed_steps
+
+    (weights, replays), (eager_weights, _) = trained(True), trained(False)
+    assert "without a CUDA graph" not in capsys.readouterr().out
+    assert replays >= STEPS // 2 and (weights - eager_weights).abs().max() < 2e-3
