@@ -54,9 +54,9 @@ class Bench:
     def budget(self, *overrides):
         return plan_budget(self.dataset, compose_job("select", overrides).budget, MLPSettings())[2]
 
-    def search(self, *overrides, seed=0):
+    def search(self, *overrides, seed=0, rows=None):
         """The search, the costs, and the search's time over that of an ordinary training."""
         job = compose_job("select", [*self.overrides, *overrides, f"seed={seed}"])
         schema, costs, budget = plan_budget(self.dataset, job.budget, job.model)
-        found = search_fields(self.trials, schema, costs, budget, job)
+        found = search_fields(self.trials, schema, costs, budget, job, rows)
         return Search.from_plain(found).under(budget, costs), costs, found["seconds"] / found["training_seconds"]

@@ -90,6 +90,7 @@ def sasrec():
         pq.write_table(rows, log := folder / "log.parquet")
         theirs = peer("rectools_sasrec", "train", log, folder)
         keys = [f"data.path={log}", "data.order=position", "model=sasrec", "model.width=64", "train.ensemble=1"]
+        keys += ["model.counts=false", "train.refit=false"]
         for epochs in (1, 2, 3, 4, 6, 8):
             ours, out, _ = fieldcut("manas", folder / str(epochs), *keys, "model.dropout=0.3", f"train.epochs={epochs}")
             if ours.quality >= theirs.quality:

@@ -24,8 +24,8 @@ from fieldcut.selection.judging.census import Census
 from fieldcut.selection.judging.difference import least_margin
 from fieldcut.selection.judging.looks import MOST_FOLDS
 
-# The floors at which there are enough rows to judge, and at which it is worth keeping rows from a search.
-_AMPLE, _SCARCE = 0.04, 0.33
+# The floors at which rows are enough, at which a search should give some up, and at which an interval says little.
+_AMPLE, _SCARCE, _USABLE = 0.04, 0.33, 2
 
 
 class Folds:
@@ -48,9 +48,9 @@ class Folds:
 
     @property
     def count_after_search(self) -> int:
-        """Of those that a new search should keep away from. It gives up rows only if that brings `safe` in reach."""
+        """Of those that a new search should keep away from. It gives up rows only for a usable interval."""
         count = len(self._deals.searches)
-        return count if _SCARCE < self.floor < count and self.for_search(count) else 1
+        return count if _SCARCE < self.floor < _USABLE * count and self.for_search(count) else 1
 
     @functools.lru_cache(1)  # noqa: B019
     def for_search(self, count: int) -> Dataset | None:

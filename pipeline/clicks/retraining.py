@@ -65,6 +65,7 @@ class Retraining:
                 break
             trained = [self._train(dataset, fold, then.seeds) for fold, dataset in enumerate(datasets)]
             result, verdicts = self._judge(trained, then)
+        result["verdict"]["looks"] = len(looks)
         return first, result
 
     def _train(self, dataset: Dataset, fold: int, seeds: int) -> Pairs:

@@ -92,6 +92,9 @@ COMMANDS = {
             "data.item": "the column of item ids",
             "data.order": "the column of times or positions; null for the order of the rows",
             "data.protocol": "leave_one_out, authors or time",
+            "data.items": "a table of item attributes",
+            "data.rating": "a feedback column; a value above data.like_above is a like",
+            "train.refit": "false serves the judged model, and saves two trainings",
             "model": "manas, manas_paper, sasrec, gru4rec and others",
             "model.history": "how many of the last items the model reads",
             "train.epochs": _TRAINING["train.epochs"],
@@ -99,13 +102,15 @@ COMMANDS = {
         | _RUN,
     ),
     "recommend": Help(
-        "Write each user's best unseen items, with the expression behind them.",
+        "Write each user's best unseen items, each with the reason for it.",
         "model_dir=runs/songs/model input=log.parquet output=top.parquet k=10",
         {
             "model_dir": "the model/ folder of a manas run",
             "input": "a log with the columns that the model was trained on",
             "output": "a Parquet file, or a folder",
             "k": "items per user",
+            "candidates": "a file of the items that may be recommended",
+            "exclude": "a file of items that may not",
         },
     ),
     "export": Help(

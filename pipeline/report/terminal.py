@@ -90,7 +90,7 @@ def show_verdict(result: Mapping[str, Any], folder: Location) -> None:
     )
     _show_warnings(result)
     say(
-        words.verdict_sentence(verdict, "kept" in result),
+        words.verdict_sentence(verdict),
         f"bold {OUTCOME_COLOURS[verdict['outcome']]}" if verdict else None,
     )
     say(f"Report: {folder / 'report.html'}")

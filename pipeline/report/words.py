@@ -35,7 +35,7 @@ def shape(sizes: Sequence[int]) -> str:
 
 
 def change(entry: Mapping[str, Any]) -> str:
-    return "{:+.4f} ({:+.4f} to {:+.4f})".format(entry["delta"], *entry["interval"])
+    return "{:+z.4f} ({:+z.4f} to {:+z.4f})".format(entry["delta"], *entry["interval"])
 
 
 def metric_name(key: str) -> str:
@@ -113,7 +113,16 @@ def _measured(verdict: Mapping[str, Any], is_addition: bool) -> str:
     )
 
 
-def verdict_sentence(verdict: Mapping[str, Any] | None, can_retrain: bool = False) -> str:
+def _next_steps(verdict: Mapping[str, Any]) -> list[str]:
+    """The key that gets what it needs, if fieldcut trained the models."""
+    if "looks" not in verdict:
+        return []
+    if "test_rows" not in verdict["needs"]:
+        return [f"Set verdict.seeds={verdict['needs']['seeds']}."]
+    return ["Leave out verdict.seeds, and more rows may judge in folds."] * (verdict["looks"] == 1)
+
+
+def verdict_sentence(verdict: Mapping[str, Any] | None) -> str:
     if verdict is None:
         return "No verdict: the cut was not retrained (verdict.seeds=0)."
     sentences, is_addition = [f"{_outcome(verdict).capitalize()}:"], "auc_gain" in verdict
@@ -127,8 +136,8 @@ def verdict_sentence(verdict: Mapping[str, Any] | None, can_retrain: bool = Fals
         subject = "Doing without" if is_addition else "It"
         sentences.append(f"{subject} cannot be called safe: {'; '.join(verdict['blockers'][:3])}{more}.")
     if needs := [f"{count:,} {what.replace('_', ' ')}" for what, count in verdict["needs"].items()]:
-        key = f" (verdict.seeds={verdict['needs']['seeds']})" if "seeds" in verdict["needs"] and can_retrain else ""
-        sentences.append(f"About {' and '.join(needs)} would settle it{key}.")
+        sentences.append(f"About {' and '.join(needs)} would settle it.")
+        sentences += _next_steps(verdict)
     elif verdict["outcome"] == "inconclusive" and not verdict["blockers"]:
         sentences.append(
             "The measured change lies too close to the tolerance to say how many more seeds or rows would settle it."

@@ -101,6 +101,6 @@ def test_given_splits_that_differ_are_never_mixed(folds_of, tmp_path, arrange):
         ("verdict.seeds=3", 1, 1),
     ],
 )
-def test_a_search_gives_up_rows_only_if_that_can_bring_safe(folds_of, tmp_path, key, count, after_search):
+def test_a_search_gives_up_rows_only_for_a_usable_interval(folds_of, tmp_path, key, count, after_search):
     folds = folds_of(f"data.path={write(tmp_path / 'rows.parquet', columns())}", key)
     assert (folds.count, folds.count_after_search) == (count, after_search)

@@ -22,8 +22,8 @@ def windows(world):
     def windows(path, *keys):
         dataset = load_log(compose_job("manas", [f"data.path={path}", "model.history=4", *keys]), world)
         names, found = [None, None, *dataset.vocabulary.entries["value"].to_pylist()], {}
-        for split, stored in dataset.splits.items():
-            rows = pa.concat_tables(pq.read_table(dataset.folder.path + "/" + file) for file, _ in stored.files)
+        for split, encoded in dataset.splits.items():
+            rows = pa.concat_tables(pq.read_table(dataset.folder.path + "/" + file) for file, _ in encoded.files)
             found.setdefault(split.replace("reward", "valid"), []).extend(
                 {key: tuple(names[id] for id in np.atleast_1d(ids) if id) for key, ids in row.items()}
                 for row in rows.to_pylist()
