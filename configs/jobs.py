@@ -28,6 +28,7 @@ PLACEMENT_KEYS = (
     "resources",
     "allow_model",
     "spread",
+    "mlflow",
 )
 # A scheduler sets this to its process id, to have the agent stop when the scheduler is killed.
 PARENT_VARIABLE = "FIELDCUT_PARENT_PID"
@@ -117,6 +118,8 @@ class Job:
     def __post_init__(self) -> None:
         require_positive("", self, "workers", "nodes", "checkpoint_seconds")
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
+        if getattr(self, "mlflow", None):
+            require_extra("mlflow", "mlflow", "mlflow=")
         require(0 <= self.node < self.nodes, "node", self.node, "from 0 to nodes - 1")
 
     @property
@@ -156,6 +159,7 @@ class ClickJob(PrepareJob):
 @dataclass
 class TrainJob(ClickJob):
     warm_start: str | None = None
+    mlflow: str | None = None
     dry_run: bool = False
 
 
@@ -172,6 +176,7 @@ class SearchJob(ClickJob):
 class SelectJob(SearchJob):
     verdict: VerdictSettings = field(default_factory=VerdictSettings)
     from_run: str | None = None
+    mlflow: str | None = None
     spread: bool | None = None
     dry_run: bool = False
 
@@ -184,6 +189,7 @@ class CompareJob(ClickJob):
     budget: FieldRules = field(default_factory=FieldRules)
     verdict: VerdictSettings = field(default_factory=VerdictSettings)
     from_run: str | None = None
+    mlflow: str | None = None
     spread: bool | None = None
     dry_run: bool = False
 
@@ -240,6 +246,7 @@ class ManasJob(LogJob):
     defaults: list[Any] = field(default_factory=lambda: ["_self_", {"sequence_model": "manas"}])
     model: SequenceModelSettings = MISSING
     train: SequenceTrainSettings = field(default_factory=SequenceTrainSettings)
+    mlflow: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

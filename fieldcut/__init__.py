@@ -4,13 +4,26 @@ import importlib.util
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from fieldcut.pipeline.commands.from_python import Result as Result
+    from fieldcut.pipeline.commands.from_python import compare as compare
+    from fieldcut.pipeline.commands.from_python import select as select
+    from fieldcut.pipeline.commands.from_python import train as train
 
 __version__ = "0.1.0"
 
 T = TypeVar("T")
 R = TypeVar("R")
 _MAX_REPORTED = 20
+
+
+def __getattr__(name: str) -> Any:
+    """The Python interface is imported when it is first used, so that `import fieldcut` takes no time."""
+    if name not in ("select", "train", "compare", "Result"):
+        raise AttributeError(f"module 'fieldcut' has no attribute '{name}'")
+    return getattr(importlib.import_module("fieldcut.pipeline.commands.from_python"), name)
 
 
 class FieldcutError(Exception):

@@ -19,6 +19,8 @@ from fieldcut.pipeline.sequences.demo import demo_log
 from fieldcut.pipeline.training import tiles
 from tests.helpers import write
 
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # Before a test imports it.
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -11,7 +11,7 @@ from fieldcut.pipeline.base.storage import Location, digest
 
 # Raise this when the same input and settings would be encoded differently.
 _ENCODING_VERSION = 4
-_SHELVES = ("demo", "text", "pieces", "datasets", "verdicts", "scratch")
+_SHELVES = ("demo", "frames", "text", "pieces", "datasets", "verdicts", "scratch")
 SHELF_NAMES = tuple(f"fieldcut-{shelf}" for shelf in _SHELVES)
 
 

@@ -66,7 +66,7 @@ class RunFolder:
     def _check(self) -> None:
         if not (self / CONFIG).exists():
             return require_empty(self.location, "out")
-        stored, wanted = _flat(load_document(self / CONFIG)), _flat(self._config)
+        stored, wanted = flat_settings(load_document(self / CONFIG)), flat_settings(self._config)
         keys = [key for key in dict.fromkeys([*wanted, *stored]) if not self._is_free(key)]
         if changed := [key for key in keys if stored.get(key) != wanted.get(key)]:
             reuse = f", with from_run={self.location} to reuse its search" * changed[0].startswith("budget.")
@@ -96,10 +96,10 @@ def _fresh_name(command: str) -> Location:
     return next(place for place in places if not place.exists())
 
 
-def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flat_settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, list) and any(isinstance(inner, dict) for inner in value):
             value = dict(enumerate(value))
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        flat |= flat_settings(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

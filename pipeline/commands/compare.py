@@ -14,6 +14,7 @@ from fieldcut.pipeline.clicks.search import folds_left_by
 from fieldcut.pipeline.clicks.trials import Trials
 from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.commands.dry_run import Work, plan_elsewhere, show_estimate
+from fieldcut.pipeline.commands.tracking import tracked
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.report.page import write_page
 from fieldcut.pipeline.report.terminal import show_selection
@@ -48,7 +49,7 @@ def run(job: CompareJob, world: World) -> None:
     if job.dry_run:
         return show_estimate(job, dataset, full, world, Work(looks))
     trials = Trials(dataset, job, world, [folder.location, *earlier], full=full)
-    with folder.claimed(dataset.key + digest(pruned.fingerprint)):
+    with tracked(folder.location, job.mlflow, world), folder.claimed(dataset.key + digest(pruned.fingerprint)):
         result = folder.load(RESULT)
         if result is None:
             save_inferred(dataset, folder)

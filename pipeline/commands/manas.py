@@ -8,6 +8,7 @@ from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.commands.migration import earlier_log_key
+from fieldcut.pipeline.commands.tracking import tracked
 from fieldcut.pipeline.report.page import write_sequence_page
 from fieldcut.pipeline.report.sequences import show_log, test_tables
 from fieldcut.pipeline.report.terminal import show_tables
@@ -21,7 +22,7 @@ def run(job: ManasJob, world: World) -> None:
     folder = RunFolder("manas", job, job.out, world)
     dataset = load_log(job, world, world.from_leader(lambda: earlier_log_key(job)))
     show_log(dataset, generated=not job.data.path)
-    with folder.claimed(dataset.key):
+    with tracked(folder.location, job.mlflow, world), folder.claimed(dataset.key):
         result = folder.load(RESULT)
         if result is None:
             store = TrialStore([folder.location], job.checkpoint_seconds, Cache(job.cache), world)

@@ -22,6 +22,7 @@ from fieldcut.pipeline.clicks.search import SEARCH, search_fields, search_key
 from fieldcut.pipeline.clicks.trials import Trials
 from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.commands.dry_run import Work, plan_elsewhere, show_estimate
+from fieldcut.pipeline.commands.tracking import tracked
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.report.page import write_page
@@ -51,7 +52,7 @@ def run(job: SelectJob, world: World) -> None:
     selection = Selection(job, dataset, folder, world)
     if job.dry_run:
         return show_estimate(job, dataset, selection.schema, world, selection.work)
-    with folder.claimed(dataset.key):
+    with tracked(folder.location, job.mlflow, world), folder.claimed(dataset.key):
         result = folder.load(RESULT)
         if result is None:
             save_inferred(dataset, folder)

@@ -8,6 +8,7 @@ from fieldcut.pipeline.clicks.trials import Trials
 from fieldcut.pipeline.clicks.warnings import data_warnings, trial_warnings
 from fieldcut.pipeline.commands.common import load_data, save_inferred
 from fieldcut.pipeline.commands.dry_run import plan_elsewhere, show_estimate
+from fieldcut.pipeline.commands.tracking import tracked
 from fieldcut.pipeline.report.terminal import show_training
 from fieldcut.pipeline.runtime.planning import check_names
 from fieldcut.pipeline.runtime.world import World
@@ -25,7 +26,10 @@ def run(job: TrainJob, world: World) -> None:
     check_names(job.sharding, configs)
     if job.dry_run:
         return show_estimate(job, dataset, dataset.schema, world)
-    with folder.claimed(dataset.key + (start.manifest["id"] if start else "")):
+    with (
+        tracked(folder.location, job.mlflow, world),
+        folder.claimed(dataset.key + (start.manifest["id"] if start else "")),
+    ):
         result = folder.load(RESULT)
         if result is None:
             save_inferred(dataset, folder)

@@ -45,13 +45,7 @@ def show_data(dataset: Dataset, generated: bool) -> None:
 
 
 def show_training(result: Mapping[str, Any], folder: Location) -> None:
-    rows = [
-        (words.of_task(name, label), words.figure(words.tasks_of(result["valid"])[label][key]), words.figure(test[key]))
-        for label, test in words.tasks_of(result["test"]).items()
-        for key, name in words.QUALITIES.items()
-        if key in test
-    ]
-    _table(["", "Validation>", "Test>"], rows)
+    _table(["", "Validation>", "Test>"], words.training_rows(result))
     _show_warnings(result)
     say(f"Wrote model/ and result.json to {folder}")
 

@@ -184,6 +184,16 @@ def retrained_rows(result: Mapping[str, Any]) -> list[tuple[str, str, str, str, 
     ]
 
 
+def training_rows(result: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    """Each quality of one model, on validation and on test rows."""
+    return [
+        (of_task(name, label), figure(tasks_of(result["valid"])[label][key]), figure(test[key]))
+        for label, test in tasks_of(result["test"]).items()
+        for key, name in QUALITIES.items()
+        if key in test
+    ]
+
+
 def comparison_rows(result: Mapping[str, Any]) -> list[tuple[str, str, str, str]]:
     """Name, the two `sides` and the change, for every quality and cost that the result has."""
     full, pruned, rows = result["full"], result["pruned"], []

@@ -69,6 +69,7 @@ def worker_environment(workers: int, nodes: int, given: dict[str, str]) -> dict[
         # Huge pages, for tables that are read at random and for tensors too large for the thresholds above.
         "THP_MEM_ALLOC_ENABLE": "1",
         "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
         "ARROW_DEFAULT_MEMORY_POOL": "system",
         # The agents need not ask each other for their ranks, so they never wait for one that was refused.
         "TORCH_ELASTIC_WORKER_IDENTICAL": "1",

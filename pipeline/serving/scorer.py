@@ -14,6 +14,7 @@ from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.clicks.network import load_click_model
 from fieldcut.pipeline.data.fields.encode import Bags, encode_field
 from fieldcut.pipeline.data.fields.schema import Schema
+from fieldcut.pipeline.data.sources.frames import as_table
 from fieldcut.pipeline.data.sources.values import Array, python_column
 from fieldcut.pipeline.runtime.threads import threaded
 from fieldcut.pipeline.runtime.world import World
@@ -53,8 +54,8 @@ class Scorer:
         """The raw columns that the model reads."""
         return self.schema.columns
 
-    def score(self, rows: pa.Table | Sequence[Mapping[str, Any]]) -> Array:
-        """One probability per row of an Arrow table, or per dict. With several `labels`, [rows, labels]."""
+    def score(self, rows: Any) -> Array:
+        """One probability per row of a table or frame, or per dict. With several `labels`, [rows, labels]."""
         table = self._table(rows)
         batches = self.batches(self.encode(table), len(table))
         scores = np.concatenate([np.empty((0, len(self.labels))), *map(self.score_batch, batches)])
@@ -73,7 +74,7 @@ class Scorer:
         features = jagged(bags, start, stop, capacity, self.schema.weighted, world.device)
         return self.network.predict(features, stop - start).cpu().numpy()
 
-    def _table(self, rows: pa.Table | Sequence[Mapping[str, Any]]) -> pa.Table:
+    def _table(self, rows: Any) -> pa.Table:
         if isinstance(rows, Sequence):
             self._check_keys({frozenset(row) for row in rows})
             given = {key for row in rows for key in row}
@@ -81,6 +82,7 @@ class Scorer:
                 name: python_column([row.get(name) for row in rows]) for name in given.intersection(self.columns)
             }
         else:
+            rows = as_table(rows)
             columns = {name: rows[name] for name in rows.column_names}
             given = set(columns)
         for name in self.columns:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,8 +15,7 @@ from fieldcut.pipeline.base.ownership import SEAL
 from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.data.sources.files import PARQUET_SUFFIXES, InputFile, partitions_of
 from fieldcut.pipeline.data.sources.text import converted
-
-_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+from fieldcut.pipeline.data.sources.values import type_without_views, without_views
 
 
 @dataclass(frozen=True)
@@ -49,14 +47,14 @@ class Part:
         left = sum(self.row_groups[row_groups.start : row_groups.stop])
         with _reading(self.file, self.parquet) as reader:
             for batch in reader.iter_batches(size, row_groups, self._stored(columns)):
-                yield _without_views(batch)
+                yield without_views(batch)
                 left -= len(batch)
             if left:
                 raise pa.ArrowInvalid("It holds other rows than its footer says.")
 
     def whole(self, columns: Sequence[str]) -> pa.Table:
         with _reading(self.file, self.parquet) as reader:
-            return _without_views(reader.read(self._stored(columns), use_threads=False))
+            return without_views(reader.read(self._stored(columns), use_threads=False))
 
     def _stored(self, columns: Sequence[str]) -> list[str]:
         """At least one, to count the rows by."""
@@ -75,7 +73,7 @@ def open_part(file: InputFile, text: TextSettings, expected: Sequence[str], scor
         raise FieldcutError(f"{file.location} has more than one column named '{repeated[0]}'. Rename one.")
     # pandas stores its row index under this name.
     types = {
-        column.name: _VIEWS.get(column.type, column.type)
+        column.name: type_without_views(column.type)
         for column in schema
         if not column.name.startswith("__index_level_")
     }
@@ -98,13 +96,6 @@ def open_part(file: InputFile, text: TextSettings, expected: Sequence[str], scor
         cells,
         SEAL in (metadata.metadata or {}),
     )
-
-
-def _without_views(rows: Any) -> Any:
-    """Few of Arrow's functions take the string views that Polars writes."""
-    if _VIEWS.keys().isdisjoint(rows.schema.types):
-        return rows
-    return rows.cast(pa.schema(column.with_type(_VIEWS.get(column.type, column.type)) for column in rows.schema))
 
 
 @contextmanager

@@ -76,6 +76,21 @@ def plain(values: Column) -> pa.Array:
     return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
 
 
+def type_without_views(kind: pa.DataType) -> pa.DataType:
+    """Few of Arrow's functions take the views in which Polars holds text and bytes."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, type_without_views(kind.value_type), kind.ordered)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return kind if (inner := type_without_views(kind.value_type)) == kind.value_type else pa.large_list(inner)
+    return pa.large_string() if kind == pa.string_view() else pa.large_binary() if kind == pa.binary_view() else kind
+
+
+def without_views(rows: Any) -> Any:
+    """Of a table or a batch."""
+    schema = pa.schema([column.with_type(type_without_views(column.type)) for column in rows.schema])
+    return rows if schema == rows.schema else rows.cast(schema)
+
+
 def per_distinct(values: Column, convert: Callable[[pa.Array], Array]) -> Array:
     """Convert each distinct value once, null included, and spread the results back over the rows."""
     encoded = plain(values).dictionary_encode(null_encoding="encode")
