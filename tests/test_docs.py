@@ -71,7 +71,7 @@ def test_the_commands_that_need_a_cluster_or_the_full_data_have_valid_keys():
     found = [words for page in PAGES for _, block in blocks(page, "console") for words in commands(block)]
     assert len(found) >= 4
     for command, *keys in found:
-        job_for(command, keys)
+        job_for(command, [key for key in keys if not key.startswith("out=")])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -77,7 +77,7 @@ def _numbered_runs(command: str, overrides: list[str]) -> list[list[str]]:
 
 
 def job_for(command: str, arguments: list[str]) -> Any:
-    """Its settings, with those that `from_run` passes on."""
+    """Its settings, with those that `from_run` passes on, or that an older run in `out` began with."""
     from fieldcut.configs.compose import as_plain, compose_job
     from fieldcut.configs.derived import check_named_settings
     from fieldcut.configs.jobs import ClickJob, CompareJob, ManasJob

@@ -25,7 +25,7 @@ from fieldcut.pipeline.training.trial_store import Trial, TrialStore
 
 DRAWS = 20
 # The validation rows pick one of these for the pair counts, against a score that is the log of a chance.
-_COUNT_WEIGHTS = (0, 1, 2, 3, 4.5, 7, 10, 20)
+_COUNT_WEIGHTS = (0, 1, 2, 3, 4.5, 7, 10, 20, 50)
 # Validation ranks about this many items in all, so a large catalogue gets fewer rows.
 _RANKED_AT_MOST, _FEWEST_VALIDATION_ROWS = 2**32, 4096
 _SUMMARIES: dict[str, Any] = {"mean": statistics.fmean, "deviation": statistics.stdev}

@@ -10,6 +10,8 @@ from fieldcut.selection.judging.tolerance import Tolerance
 
 MAX_RETRAININGS = 3
 _NEAR_MISS = 3
+# The standard error of an estimate, as a share of it.
+_DOUBT = 0.5
 # The verdict's own quantile, and room for the luck of its rows, in standard errors.
 _ERRORS = 3.2
 # The shares of the tolerance that the margin stays between. So a cut that loses next to nothing always clears.
@@ -20,7 +22,7 @@ _LEAST_MARGIN, _MOST_MARGIN = 0.5, 0.9
 class Attempt:
     """A point of the curve, retrained. It cleared if `loss` plus `margin` is within the tolerance.
 
-    `change` is what the retraining measured. `loss` is the search's estimate, moved into that change's interval.
+    `change` is what the retraining measured. `loss` weighs that against the search's estimate.
     """
 
     steps: int
@@ -43,13 +45,12 @@ def confirm_cut(
     will have `growth` times as many, and a margin of `floor` at the least.
     """
     attempts: list[Attempt] = []
-    good, bad, bias, doubt = 0, len(estimates), 0.0, 0.0
+    good, bad, bias = 0, len(estimates), 0.0
     margin = _bounded(math.hypot(floor, 0.75 * tolerance.loss), tolerance)
     while len(attempts) < MAX_RETRAININGS:
         hopeful = [steps for steps in range(good + 1, bad) if estimates[steps] + bias + margin <= tolerance.loss]
-        # The search's model cannot fully adapt to a loss. A near miss is worth a retraining that could show that.
-        is_near = good + 1 < bad and estimates[good + 1] + bias <= _NEAR_MISS * tolerance.loss
-        if not hopeful and is_near and doubt + margin <= tolerance.loss:
+        # The search's model cannot fully adapt to a loss, so a near miss is worth a spare retraining.
+        if not hopeful and good + 1 < bad and estimates[good + 1] + bias <= _NEAR_MISS * tolerance.loss:
             hopeful = [good + 1]
         if not hopeful and (good or bad <= 1):
             break
@@ -59,14 +60,19 @@ def confirm_cut(
         if attempts and not good:
             steps = min(steps, middle if len(attempts) > 1 else (middle + bad) // 2)
         difference = retrain(steps)
-        # On few rows, one retraining is far noisier than the estimate.
-        measured, doubt = -tolerance.gain(difference.delta), difference.sample_margin()
-        loss = min(max(estimates[steps], measured - doubt), measured + doubt)
+        loss = _likely_loss(estimates[steps], -tolerance.gain(difference.delta), difference)
         margin = _bounded(math.hypot(floor, _ERRORS * difference.sample_error / math.sqrt(growth)), tolerance)
         attempts.append(Attempt(steps, loss, margin, bool(loss + margin <= tolerance.loss), difference.plain()))
         good, bad = (steps, bad) if attempts[-1].cleared else (good, steps)
         bias = loss - estimates[steps]
     return attempts
+
+
+def _likely_loss(estimate: float, measured: float, difference: Difference) -> float:
+    """On few rows, one retraining is far noisier than the estimate. Each counts by its precision."""
+    doubt, reach = (_DOUBT * estimate) ** 2, difference.sample_margin()
+    blend = estimate + (measured - estimate) * doubt / max(doubt + difference.sample_error**2, 1e-30)
+    return min(max(blend, measured - reach), measured + reach)
 
 
 def _bounded(margin: float, tolerance: Tolerance) -> float:

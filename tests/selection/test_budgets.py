@@ -100,7 +100,7 @@ def confirmed(estimates, measured, error=5e-5, growth=1):
 
 def test_a_lucky_retraining_on_few_rows_does_not_overrule_the_estimate():
     attempts = confirmed([0, 0, 0.0002, 0.0006, 0.0008], [-0.0005] * 5, error=0.0006, growth=7)
-    assert [(attempt.steps, attempt.cleared) for attempt in attempts] == [(2, True)]
+    assert [(attempt.steps, attempt.cleared) for attempt in attempts] == [(2, True), (3, False)]
 
 
 def test_a_cut_at_the_boundary_is_not_chosen():

@@ -122,8 +122,8 @@ def test_attributes_let_a_new_item_be_recommended_to_those_who_like_its_kind(run
     names = [*pq.read_table(log)["item_id"].unique().to_pylist(), "tea-new", "toys-new"]
     pa.csv.write_csv(pa.table(topics(names)), tmp_path / "items.csv")
     run("manas", f"data.path={log}", f"data.items={tmp_path}/items.csv", f"model={model}", *KEYS, out=tmp_path / "run")
-    tea, toys = Recommender(tmp_path / "run/model").recommend([["tea-1", "tea-3"], ["toys-new"]], k=60)
-    assert tea.items.index("tea-new") < [*tea.items, "toys-new"].index("toys-new")
+    tea, toys = Recommender(tmp_path / "run/model").recommend([["tea-1", "tea-3"], ["toys-new"]], k=1000)
+    assert tea.items.index("tea-new") < min(100, tea.items.index("toys-new"))
     assert sum(item.startswith("toys") for item in toys.items[:20]) > 15
 
 

@@ -200,9 +200,15 @@ def test_unnamed_integers_do_as_well_as_their_true_kind(run, tmp_path, truth):
     logit = random.normal(size=2000)[x] + 1.5 - np.log1p(x) / 2 if truth == "categorical" else np.sin(x / 15_000) * 2
     path = write(tmp_path / "rows.parquet", {"label": random.logistic(size=len(x)) < logit, "x": x})
     guessed, told = (
-        run("train", f"data.path={path}", *QUICK, "train.epochs=5", *keys, out=tmp_path / str(len(keys)))["valid"][
-            "auc"
-        ]
+        run(
+            "train",
+            f"data.path={path}",
+            *QUICK,
+            "train.epochs=5",
+            "data.valid_share=0.3",
+            *keys,
+            out=tmp_path / str(len(keys)),
+        )["valid"]["auc"]
         for keys in ([], [f"data.fields.x.kind={truth}"])
     )
     assert guessed > told - 0.002 > 0.7

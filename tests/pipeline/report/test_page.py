@@ -35,6 +35,11 @@ def open_report():
         browser.close()
 
 
+def is_on_the_first_screen(page, selector):
+    box = page.locator(selector).bounding_box()
+    return box["y"] + box["height"] < page.viewport_size["height"]
+
+
 def test_eight_fields_with_markup_in_their_names(run, open_report, tmp_path, capsys):
     rows, _ = planted_rows(20_000, fields=8, useful=4, seed=0)
     rows = rows.rename_columns(["label", *MARKUP, "e", "f", "g", "country"])
@@ -52,6 +57,9 @@ def test_eight_fields_with_markup_in_their_names(run, open_report, tmp_path, cap
         assert page.locator(f"#{chart} > svg").bounding_box()["height"] > 100
     legend = page.locator("#curve text").all_text_contents()
     assert {"Estimated by the search", "Retrained, test rows", "Chosen cut"} <= set(legend)
+    (retrained,) = result["curve"]["retrained"]
+    assert f"{retrained['estimate']:+z.4f}" in page.locator("#retrained td").all_inner_texts()
+    assert retrained["delta"] == result["verdict"]["auc_delta"] and is_on_the_first_screen(page, "#dropped")
 
 
 @pytest.mark.slow
@@ -61,7 +69,7 @@ def test_a_thousand_fields(run, open_report, tmp_path):
     run("select", *keys, *QUICK, "train.epochs=1", "verdict.seeds=1", "budget.fields=20", out=tmp_path / "run")
     page = open_report(tmp_path / "run")
     assert (page.locator("#fields tr.kept").count(), page.locator("#fields tr.dropped").count()) == (20, 980)
-    assert page.evaluate("document.documentElement.scrollHeight") < 6000
+    assert page.evaluate("document.documentElement.scrollHeight") < 6000 and is_on_the_first_screen(page, "#dropped")
     assert (tmp_path / "run/report.html").stat().st_size < 2**21
 
 

@@ -226,3 +226,41 @@ def test_a_lone_ranks_tables_train_as_torchrecs_sharded_ones(run, data, tmp_path
     for name, keys in (("whole", []), ("sharded", ["sharding.table_wise=[*]"])):
         run("train", *splits_of(data), *QUICK, "model=deepfm", *keys, out=tmp_path / name)
     assert model_id(tmp_path / "whole") == model_id(tmp_path / "sharded")
+
+
+@pytest.mark.slow
+def test_two_ranks_judge_over_the_folds_that_one_does(run, tmp_path):
+    rows = demo_rows(12_000).select(["label", "ad", "site", "position", "price", "browser", "session"])
+    keys = [f"data.path={write(tmp_path / 'rows.parquet', rows)}", *QUICK, *EXACT, "budget.fields=4"]
+    keys += ["data.group=session", "data.fields.session.kind=ignore", "data.split=random", "budget.tolerance=0.01"]
+    one = run("select", *keys, out=tmp_path / "one")["verdict"]
+    shell("fieldcut", "select", *keys, "workers=2", "device=cpu", f"out={tmp_path / 'two'}")
+    two = result_of(tmp_path / "two")["verdict"]
+    assert one["folds"] == two["folds"] == 5 and two["interval"] == pytest.approx(one["interval"], abs=2e-4)
+
+
+@pytest.mark.slow
+def test_two_ranks_search_within_groups_as_one_does(run, tmp_path):
+    rows = demo_rows(12_000).select(["label", "ad", "site", "site_domain", "position", "price", "browser"])
+    keys = [f"data.path={write(tmp_path / 'rows.parquet', rows)}", *QUICK, *EXACT, "budget.fields=3", "verdict.seeds=0"]
+    keys += ["data.group=site", "data.split=random", "budget.metric=gauc"]
+    one = run("select", *keys, out=tmp_path / "one")
+    shell("fieldcut", "select", *keys, "workers=2", "device=cpu", f"out={tmp_path / 'two'}")
+    assert one["kept"] == result_of(tmp_path / "two")["kept"] == ["ad", "position", "price"]
+
+
+@pytest.mark.slow
+def test_two_ranks_refit_clauses_with_attributes_and_share_their_tables_to_recommend(run, log, tmp_path):
+    names = pq.read_table(log)["item_id"].unique().to_pylist()
+    items = write(tmp_path / "items.parquet", {"item_id": names, "topic": [name[:3] for name in names]})
+    keys = [f"data.path={log}", f"data.items={items}", *SMALL_SEQUENCE, "train.refit=true", "model.clauses=learned"]
+    shell("fieldcut", "manas", *keys, "workers=2", "device=cpu", f"out={tmp_path / 'run'}")
+    keys = [
+        f"model_dir={tmp_path}/run/model",
+        f"input={log}",
+        f"exclude={write(tmp_path / 'out.parquet', {'item_id': names[:50]})}",
+    ]
+    shell("fieldcut", "recommend", *keys, "workers=2", "device=cpu", "sharded=true", f"output={tmp_path}/two.parquet")
+    run("recommend", *keys, output=tmp_path / "one.parquet")
+    one, two = (pq.read_table(tmp_path / f"{name}.parquet") for name in ("one", "two"))
+    assert np.mean(np.equal(one["item_id"], two["item_id"])) > 0.99 and two["because"].null_count == 0
