@@ -35,7 +35,8 @@ PARENT_VARIABLE = "FIELDCUT_PARENT_PID"
 # And this to its name for the job, which names the run folder if `out` does not.
 JOB_VARIABLE = "FIELDCUT_JOB"
 CLICK_STUDIES = ("selectors", "transfer", "ablations", "sweep", "subsets", "curves")
-EXPORT_FORMATS = ("int8", "onnx", "columns", "json")
+SCORING_FORMATS = ("int8", "onnx", "onnx_raw")
+EXPORT_FORMATS = (*SCORING_FORMATS, "columns", "json")
 SEQUENCE_STUDIES = ("overall", "sampling", "convergence", "history", "latency")
 
 
@@ -304,17 +305,17 @@ class ExportJob(Job):
     model_dir: str = MISSING
     output: str = MISSING
     input: str | None = None
-    formats: list[str] = field(default_factory=lambda: list(EXPORT_FORMATS))
+    formats: list[str] = field(default_factory=lambda: ["int8", "onnx", "columns", "json"])
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in self.formats:
             require_choice("formats", name, EXPORT_FORMATS)
         if self.output != MISSING and self.output:
-            if "onnx" in self.formats:
+            if {"onnx", "onnx_raw"} & set(self.formats):
                 require_extra("onnxscript", "onnx", "ONNX")
                 require_extra("onnxruntime", "onnx", "ONNX")
-            if not self.input and {"int8", "onnx"} & set(self.formats):
+            if not self.input and set(SCORING_FORMATS) & set(self.formats):
                 raise FieldcutError("int8 and ONNX are checked on real rows. Add input=, or formats=[columns,json].")
 
 

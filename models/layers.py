@@ -13,10 +13,9 @@ _MASK_OFFSETS, _MIN_ONEDNN_ROWS = 2**16, 256
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`F.linear`. Large fp32 products on a CPU go to oneDNN, which on AMD's is twice as fast as torch's default."""
-    plain = (
-        torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.is_available()
-    )
-    if plain or not x.is_cpu or x.dtype != torch.float32 or x.dim() != 2 or len(x) < _MIN_ONEDNN_ROWS:
+    is_large = not torch.compiler.is_compiling() and x.dim() == 2 and x.shape[0] >= _MIN_ONEDNN_ROWS
+    is_fp32_on_cpu = is_large and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not is_fp32_on_cpu or not torch.backends.mkldnn.is_available():
         return F.linear(x, weight, bias)
     return F.linear(x.contiguous().to_mkldnn(), weight, bias).to_dense()
 
@@ -35,8 +34,10 @@ class Dropout(nn.Module):
         self.rate = rate
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not self.training or not self.rate or not x.is_cpu:
-            return F.dropout(x, self.rate, self.training)
+        if not self.training or not self.rate:
+            return x
+        if not x.is_cpu:
+            return F.dropout(x, self.rate)
         start = int(torch.randint(_MASK_OFFSETS, ()))
         masks = _masks(self.rate, x.dtype, 1 << (x.numel() + _MASK_OFFSETS).bit_length())
         return x * masks[start : start + x.numel()].view(x.shape)
@@ -63,7 +64,7 @@ class Logit(nn.Linear):
         super().__init__(width, 1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.training:
+        if self.training or not torch.is_autocast_enabled(x.device.type):
             return super().forward(x).squeeze(1).float()
         with torch.autocast(x.device.type, enabled=False):
             return super().forward(x.float()).squeeze(1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ class ClickNetwork(Network):
         self.set_training(training)
         if bf16:
             pooled = KeyedTensor(pooled.keys(), pooled.length_per_key(), pooled.values().bfloat16())
-        with torch.autocast(self.world.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
+        with torch.autocast(self.world.device.type, torch.bfloat16, cache_enabled=False) if bf16 else nullcontext():
             logits = (wrapped or self.model)(pooled).float()
         return logits.reshape(len(pooled.values()), len(self.base_logits)) + self.base_logits
 

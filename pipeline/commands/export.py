@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from fieldcut import FieldcutError
-from fieldcut.configs.jobs import ExportJob
+from fieldcut.configs.jobs import SCORING_FORMATS, ExportJob
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.base.ownership import exported_files, publish_export
 from fieldcut.pipeline.base.storage import Location
@@ -21,7 +21,8 @@ from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.report import words
 from fieldcut.pipeline.report.terminal import show_tables
 from fieldcut.pipeline.runtime.world import World
-from fieldcut.pipeline.serving.onnx_model import onnx_scorer, save_onnx
+from fieldcut.pipeline.serving.onnx_encoders import add_encoders, check_expressible, raw_inputs
+from fieldcut.pipeline.serving.onnx_model import encoded_inputs, onnx_scorer, save_onnx
 from fieldcut.pipeline.serving.quantised import save_quantised
 from fieldcut.pipeline.serving.scorer import Scorer
 from fieldcut.pipeline.studies.findings import Table
@@ -30,7 +31,8 @@ from fieldcut.selection.judging.metrics import auc, has_both_classes
 
 _MAX_ROWS = 1_000_000
 _MAX_ONNX_GAP, _MAX_INT8_LOSS = 1e-4, 0.0005
-_SCORING_FORMS, _ONNX_FILE = ["int8", "onnx"], "onnx/model.onnx"
+_ONNX_INPUTS = {"onnx": encoded_inputs, "onnx_raw": raw_inputs}
+_ONNX_CAUSES = {"onnx": "", "onnx_raw": " It cannot tell that 007 is 7, so input= must spell its ids as training did."}
 Score = Callable[[pa.Table], Array]
 
 
@@ -43,6 +45,8 @@ def _export(job: ExportJob, output: Location, world: World) -> None:
     original = Scorer(job.model_dir, allow_model=job.allow_model)
     if original.stored.manifest.get("quantised"):
         raise FieldcutError(f"{original.stored.folder} is an export already. Give the model/ folder of the run.")
+    if "onnx_raw" in job.formats:
+        check_expressible(original.schema)
     source = None
     if job.input:
         source = open_rows(input_files(job.input, original.stored), original.stored, job, world)
@@ -52,7 +56,7 @@ def _export(job: ExportJob, output: Location, world: World) -> None:
         folder = Location.of(temporary)
         _write(job.formats, original, folder)
         stored, checks = original.stored, {}
-        if source and (forms := [name for name in _SCORING_FORMS if name in job.formats]):
+        if source and (forms := [name for name in SCORING_FORMATS if name in job.formats]):
             scores = {"original": _scores(original.score, source, stored)}
             _free_tables(original)
             for name in forms:
@@ -60,8 +64,11 @@ def _export(job: ExportJob, output: Location, world: World) -> None:
             checks = _compare(scores, source)
             for name, found in checks.items():
                 found["bytes"] = _weight_bytes(folder / name if name in forms else stored.folder)
-        if (gap := checks.get("onnx", {}).get("largest_gap", 0)) > _MAX_ONNX_GAP:
-            raise FieldcutError(f"ONNX's scores differ from the model's by up to {gap:.2g}. Nothing was written.")
+        for name, cause in _ONNX_CAUSES.items():
+            if (gap := checks.get(name, {}).get("largest_gap", 0)) > _MAX_ONNX_GAP:
+                raise FieldcutError(
+                    f"{name}'s scores differ from the model's by up to {gap:.2g}. Nothing was written.{cause}"
+                )
         publish_export(folder, output, {"model": stored.manifest["id"], "formats": job.formats, "checks": checks})
     _show(checks)
     say(f"Wrote {', '.join(job.formats)} to {output}")
@@ -76,7 +83,15 @@ def _write(formats: list[str], original: Scorer, folder: Location) -> None:
         save_quantised(original.network, original.stored, folder / "int8")
     if "onnx" in formats:
         original.schema.save(folder / "onnx/encoding.json")
-        save_onnx(original.network, Path(folder.path, _ONNX_FILE))
+        save_onnx(original.network, _onnx_file(folder, "onnx"))
+    if "onnx_raw" in formats:
+        (path := _onnx_file(folder, "onnx_raw")).parent.mkdir()
+        save_onnx(original.network, path)
+        add_encoders(path, original.schema)
+
+
+def _onnx_file(folder: Location, form: str) -> Path:
+    return Path(folder.path, form, "model.onnx")
 
 
 def _free_tables(original: Scorer) -> None:
@@ -88,8 +103,8 @@ def _free_tables(original: Scorer) -> None:
 
 
 def _scorer(form: str, folder: Location, stored: StoredModel, job: ExportJob) -> Score:
-    if form == "onnx":
-        return onnx_scorer(Path(folder.path, _ONNX_FILE), stored.schema)
+    if form in _ONNX_INPUTS:
+        return onnx_scorer(_onnx_file(folder, form), stored.schema, _ONNX_INPUTS[form])
     return Scorer((folder / form).path, allow_model=job.allow_model).score
 
 

@@ -74,7 +74,15 @@ class _Group:
                 None if each is None else torch.cat([each[edges[first] : edges[end]] for first, end in spans])
                 for each in (ids, weights)
             )
-        return self._module(ids, torch.ops.fbgemm.asynchronous_complete_cumsum(lengths).long(), weights)
+        module, offsets = self._module, torch.ops.fbgemm.asynchronous_complete_cumsum(lengths).long()
+        if torch.is_grad_enabled() or not ids.is_cpu:
+            return module(ids, offsets, weights)
+        # For one row, the module's own bookkeeping takes several times as long as this, its kernel.
+        layout = module.weights_host, module.weights_offsets, module.D_offsets, module.total_D, module.hash_size_cumsum
+        pooling = int(module.pooling_mode), weights
+        return torch.ops.fbgemm.split_embedding_codegen_forward_cpu(
+            *layout, ids, offsets, *pooling, module.output_dtype
+        )
 
     def weights(self) -> dict[str, torch.Tensor]:
         return dict(zip(self._names, self._module.split_embedding_weights(), strict=True))

@@ -3,8 +3,9 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +15,14 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from fieldcut.pipeline.clicks.network import ClickNetwork, scoring_rows
-from fieldcut.pipeline.data.fields.encode import Bags
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.sources.values import Array
 from fieldcut.pipeline.serving.scorer import encode_rows
 
 # One ONNX file holds under 2 GiB. Larger weights go to a second file.
 _INLINE_BYTES = 2**30
+# The first that can match text against a pattern.
+_OPSET = 20
 
 
 class _Graph(nn.Module):
@@ -48,26 +50,32 @@ class _Graph(nn.Module):
         return scores if len(self._base_logits) > 1 else scores[:, 0]
 
 
-def onnx_inputs(bags: Mapping[str, Bags], start: int, stop: int) -> dict[str, Array]:
+def encoded_inputs(rows: pa.Table, schema: Schema) -> dict[str, Array]:
     inputs: dict[str, Array] = {}
-    for name, field in bags.items():
-        lengths = np.diff(field.offsets[start : stop + 1])
-        used, part = np.arange(lengths.max(initial=1)) < lengths[:, None], slice(*field.offsets[[start, stop]])
-        ids, weights = np.zeros(used.shape, np.int64), np.zeros(used.shape, np.float32)
-        ids[used], weights[used] = field.ids[part], 1 if field.weights is None else field.weights[part]
-        inputs |= {f"{name}.ids": ids, f"{name}.weights": weights}
+    for name, bags in encode_rows(rows, schema).items():
+        lengths, weights = np.diff(bags.offsets), np.ones(len(bags.ids)) if bags.weights is None else bags.weights
+        inputs[f"{name}.ids"] = padded(lengths, bags.ids.astype(np.int64), 0)
+        inputs[f"{name}.weights"] = padded(lengths, weights.astype(np.float32), 0)
     return inputs
 
 
-def onnx_scorer(path: Path, schema: Schema) -> Callable[[pa.Table], Array]:
+def padded(lengths: Array, items: Array, padding: Any) -> Array:
+    """Lists that lie end to end, as the rows of a matrix."""
+    matrix = np.full((len(lengths), lengths.max(initial=1)), padding, items.dtype)
+    matrix[np.arange(matrix.shape[1]) < lengths[:, None]] = items
+    return matrix
+
+
+def onnx_scorer(
+    path: Path, schema: Schema, inputs_of: Callable[[pa.Table, Schema], dict[str, Array]]
+) -> Callable[[pa.Table], Array]:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     size = scoring_rows(len(schema.fields), "cpu")
 
     def score(rows: pa.Table) -> Array:
-        bags = encode_rows(rows, schema)
-        batches = (onnx_inputs(bags, start, min(start + size, len(rows))) for start in range(0, len(rows), size))
+        batches = (inputs_of(rows.slice(start, size), schema) for start in range(0, len(rows), size))
         return np.concatenate([session.run(None, inputs)[0] for inputs in batches])
 
     return score
@@ -93,5 +101,6 @@ def save_onnx(network: ClickNetwork, path: Path) -> None:
             output_names=["score"],
             dynamic_shapes=([{0: rows, 1: length} for length in lengths for _ in range(2)],),
             external_data=large,
+            opset_version=_OPSET,
             verbose=False,
         )

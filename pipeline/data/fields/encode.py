@@ -6,6 +6,7 @@ two neighbouring rows; or a list of (id, weight).
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,7 +34,7 @@ from fieldcut.pipeline.data.sources.values import (
     without_gaps,
 )
 
-_NO_ID = -1
+NO_ID = -1
 _CURES = {
     "numeric": "Mend the value, or set data.fields.{0}.kind=categorical.",
     "time": "Mend the value, or set data.fields.{0}.format, or list it in data.fields.{0}.nulls.",
@@ -58,13 +59,13 @@ class Bags:
         values = encoded.to_numpy()
         if pa.types.is_integer(encoded.type):
             ids = values.view(np.int32).reshape(len(values), values.itemsize // 4)
-            if ids.min(initial=0) == _NO_ID:
-                return cls(ids[ids != _NO_ID], None, _offsets(np.sum(ids != _NO_ID, axis=1)))
+            if ids.min(initial=0) == NO_ID:
+                return cls(ids[ids != NO_ID], None, _offsets(np.sum(ids != NO_ID, axis=1)))
             return cls(ids.ravel(), None, _steps(*ids.shape))
         ids, weights = np.empty((len(values), 2), np.int32), np.empty((len(values), 2), np.float32)
-        lower = np.minimum(np.floor(values), table_rows - 2)
+        lower, above = blended(values, table_rows)
         ids[:, 0], ids[:, 1] = lower, lower + 1
-        weights[:, 0], weights[:, 1] = 1 - (values - lower), values - lower
+        weights[:, 0], weights[:, 1] = 1 - above, above
         return cls(ids.ravel(), weights.ravel(), _steps(len(values), 2))
 
     @property
@@ -94,7 +95,7 @@ def encode_field(name: str, schema: Schema, rows: pa.Table) -> pa.Array:
 def has_gaps(encoded: pa.ChunkedArray) -> bool:
     """Whether rows may differ in their number of ids."""
     if pa.types.is_integer(encoded.type):
-        return bool(encoded.to_numpy().view(np.int32).min() == _NO_ID)
+        return bool(encoded.to_numpy().view(np.int32).min() == NO_ID)
     return family(encoded.type) == "list"
 
 
@@ -184,13 +185,13 @@ def _ids(values: Column, table: Table, schema: Schema) -> Array:
     if table.ids == "given" and pa.types.is_integer(values.type):
         low, high = pc.min_max(values).as_py().values()
         if low is None or (low >= 0 and high < table.num_embeddings):
-            return plain(values).cast(pa.int32()).fill_null(_NO_ID).to_numpy()
+            return plain(values).cast(pa.int32()).fill_null(NO_ID).to_numpy()
     return per_distinct(values, convert)
 
 
 def _given_ids(text: pa.LargeStringArray, table: Table) -> Array:
     whole = pc.match_substring_regex(text, r"^\d{1,18}$")
-    ids = pc.if_else(whole, text, str(table.num_embeddings)).cast(pa.int64()).fill_null(_NO_ID).to_numpy()
+    ids = pc.if_else(whole, text, str(table.num_embeddings)).cast(pa.int64()).fill_null(NO_ID).to_numpy()
     if len(outside := text.filter(ids >= table.num_embeddings)):
         raise BadValue(
             f"'{outside[0]}' is not an id of table '{table.name}', which has 0 to {table.num_embeddings - 1}"
@@ -203,7 +204,7 @@ def _encode_bags(name: str, schema: Schema, rows: pa.Table) -> pa.Array:
     lengths, items, weights = raw_bags(name, spec, rows)
     ids = _ids(items, schema.table_of[name], schema)
     weights = np.ones(len(ids)) if weights is None else weights
-    if not (known := ids != _NO_ID).all():
+    if not (known := ids != NO_ID).all():
         lengths = np.bincount(np.repeat(np.arange(len(lengths)), lengths)[known], minlength=len(lengths))
         ids, weights = ids[known], weights[known]
     if spec.pooling == "mean":
@@ -211,18 +212,38 @@ def _encode_bags(name: str, schema: Schema, rows: pa.Table) -> pa.Array:
     return _lists(lengths, ids, weights)
 
 
-def _positions(numbers: Array, spec: Field) -> Array:
-    """Knot k has row k + 1. Between knots the position is linear in asinh, so a long tail does not crush the rest."""
-    knots = np.arcsinh(spec.knots or [0.0])
-    positions = np.interp(np.arcsinh(numbers), knots, np.arange(1, len(knots) + 1))
+def knot_scale(spec: Field) -> Array:
+    """Between knots a position is linear in asinh, so a long tail does not crush the rest."""
+    return np.arcsinh(spec.knots or [0.0])
+
+
+def knot_positions(numbers: Array, scales: Sequence[Array]) -> Array:
+    """`numbers` is [fields, rows], and `scales` has each field's `knot_scale`. Knot k has row k + 1."""
+    pairs = zip(np.arcsinh(numbers), scales, strict=True)
+    positions = [np.interp(own, knots, _knot_rows(len(knots))) for own, knots in pairs]
     return np.where(np.isnan(numbers), NULL_ID, positions).astype(np.float32)
+
+
+@functools.cache
+def _knot_rows(knots: int) -> Array:
+    return np.arange(1.0, knots + 1)
+
+
+def _positions(numbers: Array, spec: Field) -> Array:
+    return knot_positions(numbers[None], [knot_scale(spec)])[0]
+
+
+def blended(positions: Array, table_rows: Array | int) -> tuple[Array, Array]:
+    """The row below each position, and the weight of the row above it."""
+    lower = np.minimum(np.floor(positions), table_rows - 2)
+    return lower, positions - lower
 
 
 def _encode_times(seconds: Array) -> pa.Array:
     known = np.isfinite(seconds)
     hours = (np.where(known, seconds, 0) // 3600).astype(np.int64)
     weekdays = (hours * 3600 // DAY + 3) % 7  # 1970 began on a Thursday, and Monday is 0.
-    return _pairs(np.where(known, 1 + hours % 24, NULL_ID), np.where(known, 1 + 24 + weekdays, _NO_ID))
+    return _pairs(np.where(known, 1 + hours % 24, NULL_ID), np.where(known, 1 + 24 + weekdays, NO_ID))
 
 
 def _encode_vectors(values: pa.ChunkedArray, spec: Field) -> pa.Array:

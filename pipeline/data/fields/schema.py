@@ -85,7 +85,7 @@ class Schema:
     def all_tables(self) -> list[Table]:
         return [*self.tables, *self.twins.values()]
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         """The raw columns that the fields read."""
         return list(dict.fromkeys([*self.fields, *(spec.weights for spec in self.fields.values() if spec.weights)]))

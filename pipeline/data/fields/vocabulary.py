@@ -1,6 +1,7 @@
 """The values that have a row of their own in a table."""
 
 import hashlib
+import re
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +13,8 @@ from fieldcut import FieldcutError
 from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.data.sources.hashing import hash_text
 from fieldcut.pipeline.data.sources.values import (
+    GAPS,
+    WHOLE_DECIMAL,
     Array,
     Column,
     as_numbers,
@@ -36,6 +39,8 @@ _RESPELLINGS = {
     _UUID: r"\1\2\3\4\5",
     r"^(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.0+)?(Z|\+00:?00)?$": r"\1 \2",
 }
+_ODD = "|".join(f"(?:{pattern})" for pattern in (_LONG_NUMBER, *_RESPELLINGS))
+_ODD_IN_PYTHON = re.compile(f"{_ODD.replace('(?i)', '')}|{WHOLE_DECIMAL}", re.IGNORECASE)
 
 
 class Vocabulary:
@@ -89,6 +94,11 @@ class Vocabulary:
             ids[missing] = np.where(found < 0, np.where(is_null, NULL_ID, UNSEEN_ID) - FIRST_ID, found)
         return ids + FIRST_ID
 
+    def by_text(self, size: int) -> dict[str, int]:
+        """The ids of the first values, in each spelling. Past them all, text that `is_plain` is unseen."""
+        spellings = pa.concat_arrays([self._values[:size], _loose(self._values[:size])]).drop_null().unique()
+        return dict(zip(spellings.to_pylist(), self.ids(spellings).tolist(), strict=True))
+
     @cached_property
     def counted(self) -> int:
         """The number of values that some row has. They come first."""
@@ -126,10 +136,15 @@ class _Index:
         return np.where(marks(pc.equal(self._values.take(nearest), text)), nearest, -1)
 
 
+def is_plain(text: str) -> bool:
+    """Whether it surely has no other spelling, and is no word for null."""
+    return text.isascii() and text == text.strip() and text.lower() not in GAPS and not _ODD_IN_PYTHON.match(text)
+
+
 def _loose(text: pa.LargeStringArray) -> pa.LargeStringArray:
     """One spelling for the ways in which formats write the same boolean, number, UUID or timestamp."""
     text = as_text(text)
-    if not (odd := matches(text, "|".join(f"(?:{pattern})" for pattern in (_LONG_NUMBER, *_RESPELLINGS)))).any():
+    if not (odd := matches(text, _ODD)).any():
         return text
     respelled = text.filter(odd)
     numbers = as_numbers(pc.if_else(is_long := matches(respelled, _LONG_NUMBER), respelled, None))

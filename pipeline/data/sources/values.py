@@ -19,7 +19,7 @@ NUMBER_PATTERN = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 # What pandas, NumPy, Spark, Hive and spreadsheets write for null. These are null in every kind of column.
 NULL_MARKERS = ("", "\\N", "NULL", "null", "nan", "NaN", "<NA>", "NaT", "#N/A")
 # These, in any case, are null among numbers and times. In a category they may be values: NA is also Namibia.
-_GAPS: tuple[str, ...] = (
+GAPS: tuple[str, ...] = (
     *map(str.lower, NULL_MARKERS),
     "na",
     "n/a",
@@ -29,7 +29,8 @@ _GAPS: tuple[str, ...] = (
     "0000-00-00",
     "0000-00-00 00:00:00",
 )
-_GAPS += ("#div/0!", "#value!", "#num!", "#ref!")
+GAPS += ("#div/0!", "#value!", "#num!", "#ref!")
+WHOLE_DECIMAL = r"^(-?\d+)\.0+$"
 BYTES_MARK = "\\x"
 _FAMILIES = {
     "null": ("null",),
@@ -161,7 +162,7 @@ def as_text(values: Column, nulls: Sequence[str] = NULL_MARKERS) -> pa.LargeStri
     """The one spelling of each id: 12, 12.0 and "12" are the same, and so are True and "true"."""
     text = trimmed(values, nulls)
     if pc.match_substring(text, ".0").true_count:
-        text = pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")
+        text = pc.replace_substring_regex(text, WHOLE_DECIMAL, r"\1")
     shouted = pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"], text.type))
     return pc.if_else(shouted, pc.ascii_lower(text), text) if shouted.true_count else text
 
@@ -176,7 +177,7 @@ def require_all_digits(ids: pa.Array) -> None:
 
 def without_gaps(values: Column) -> pa.LargeStringArray:
     text = trimmed(values)
-    return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(_GAPS, text.type)), None, text)
+    return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(GAPS, text.type)), None, text)
 
 
 def as_numbers(values: Column, strict: bool = True) -> NDArray[np.float64]:
