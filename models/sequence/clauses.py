@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fieldcut.models.layers import linear
+from fieldcut.models.layers import Dropout, Linear, linear
 from fieldcut.models.sequence.child import TwoLayers
 from fieldcut.models.sequence.losses import Softmax
 from fieldcut.models.sequence.sequence_model import Events, History, SequenceModel
@@ -16,6 +16,23 @@ from fieldcut.models.sequence.splitting import Split, SplitController, split_by_
 _HIDDEN_DROPOUT, _ABSENT, _MAX_LOGIT = 0.2, -1e4, 80.0
 # The share of all the events that each clause gets, and the share of the loss that clauses answer for on their own.
 _CONTEXT, _OWN_LOSS = 0.3, 0.3
+
+
+class _Conjunction(nn.Module):
+    """AND: a gate and a correction for each event, [events, width], from itself and the event that `heads` names."""
+
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.first, self.second = Linear(width, 2 * hidden), Linear(hidden, 2 * width)
+        self.dropout = Dropout(_HIDDEN_DROPOUT)
+        nn.init.zeros_(self.second.bias)
+
+    def forward(self, events: torch.Tensor, heads: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        # A CPU compiles a bf16 kernel for each new number of rows.
+        with torch.autocast("cpu", enabled=False):
+            own, as_head = self.first(events.float()).chunk(2, 1)
+            hidden = F.leaky_relu((own + as_head.index_select(0, heads)) / 2**0.5)
+            return self.second(self.dropout(hidden)).chunk(2, 1)
 
 
 class Clauses(SequenceModel):
@@ -46,7 +63,7 @@ class Clauses(SequenceModel):
             nn.Parameter(ages.rsqrt()[:, None].repeat(1, width)),
         )
         self.negation = TwoLayers(width, hidden, width, _HIDDEN_DROPOUT, count=1)
-        self.conjunction = TwoLayers(2 * width, hidden, 2 * width, _HIDDEN_DROPOUT, count=1)
+        self.conjunction = _Conjunction(width, hidden)
         self.norm, self.sharpness = nn.LayerNorm(width), nn.Parameter(torch.zeros(history + 1))
         self.place_shares, self.salience = nn.Parameter(-ages.log()), nn.Parameter(torch.zeros(width))
         self.normaliser = TwoLayers(width, hidden, 1, 0, count=1)
@@ -86,7 +103,7 @@ class Clauses(SequenceModel):
 
     def softmax_losses(self, history: History, softmax: Softmax) -> tuple[torch.Tensor, torch.Tensor]:
         split = self.architecture(history, True)
-        vectors, log_shares = self._clauses(history, split)
+        vectors, log_shares = self._clauses(history, split, softmax.steady)
         (rows, clauses), exists = log_shares.shape, split.members.any(2).flatten()
         used = torch.arange(len(exists), device=exists.device) if softmax.steady else exists.nonzero()[:, 0]
         queries = vectors.flatten(0, 1).index_select(0, used)
@@ -102,17 +119,28 @@ class Clauses(SequenceModel):
         losses = -mixed.lerp(alone, _OWN_LOSS).mean(1)
         return losses.index_add(0, used // clauses, guessing), losses.new_zeros(())
 
-    def _clauses(self, history: History, split: Split) -> tuple[torch.Tensor, torch.Tensor]:
+    def _clauses(self, history: History, split: Split, steady: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
         """Each clause's vector, [rows, clauses, width], and the log of its share of the row."""
-        events, members = self.events(history), split.members.float()
+        (rows, clauses, n), present = split.members.shape, history.present.flatten()
+        # Most places of most histories are empty, so they are left out unless the shapes must stay the same.
+        slots = torch.arange(len(present), device=present.device) if steady else present.nonzero()[:, 0]
+        events, owners = self.events.at(history, slots), slots // n
         if history.disliked is not None:
             # NOT starts as no change: what a user disliked still tells what they were looking for.
-            events = events + history.disliked[:, :, None] * _per_item(self.negation, events)
-        heads = events.gather(1, split.heads[:, :, None].expand_as(events))
-        gates, corrections = _per_item(self.conjunction, torch.cat([events, heads], 2)).chunk(2, 2)
-        weighted = events * self.recency
+            events = events + history.disliked.flatten()[slots, None] * self.negation(events)
+        heads = torch.searchsorted(slots, owners * n + split.heads.flatten()[slots])
+        gates, corrections = self.conjunction(events, heads)
+        weighted = events * F.embedding(slots % n, self.recency)
         terms = torch.addcmul(corrections, weighted, gates.sigmoid(), value=2)
-        vectors = self.norm(members @ terms + _CONTEXT * weighted.sum(1, keepdim=True)).float()
+        # Clauses count from 1. An empty place adds to clause 0, which is dropped.
+        numbers = split.numbers.flatten()[slots] + owners * (clauses + 1)
+        joined, context = (
+            each.new_zeros(rows * (clauses + 1), each.shape[1])
+            .index_add(0, numbers, each)
+            .unflatten(0, (rows, -1))[:, 1:]
+            for each in (terms, weighted)
+        )
+        vectors, members = self.norm(joined + _CONTEXT * context.sum(1, keepdim=True)).float(), split.members.float()
         vectors = vectors * (3 * F.embedding(split.members.sum(2), self.sharpness[:, None])).exp()
         places = (members * self.place_shares.exp()).sum(2)
         logits = places.clamp(min=1e-30).log() + 0.1 * (vectors * self.salience).sum(2)
@@ -120,7 +148,3 @@ class Clauses(SequenceModel):
 
     def _log_normalisers(self, vectors: torch.Tensor) -> torch.Tensor:
         return self.normaliser(vectors.flatten(0, -2)).float().view(vectors.shape[:-1])
-
-
-def _per_item(module: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
-    return module(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])

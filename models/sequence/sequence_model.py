@@ -80,5 +80,8 @@ class Events(nn.Module):
     def present(self, history: History) -> tuple[torch.Tensor, torch.Tensor]:
         """Only the items that are there, with their places among rows x n."""
         slots = history.present.flatten().nonzero()[:, 0]
+        return slots, self.at(history, slots)
+
+    def at(self, history: History, slots: torch.Tensor) -> torch.Tensor:
         items = history.items.flatten(0, 1).index_select(0, slots)
-        return slots, self.dropout(self.norm(items + self.positions.index_select(0, slots % len(self.positions))))
+        return self.dropout(self.norm(items + self.positions.index_select(0, slots % len(self.positions))))

@@ -18,10 +18,12 @@ _SIMILAR, _UNUSABLE = 0.3, -1e4
 class Split:
     """`members`, [rows, clauses, n], marks each clause's items. Clauses go by their newest item, newest first.
 
-    `heads`, [rows, n], is the place of the newest item of each item's clause. `negated` marks those under a NOT.
+    The rest are [rows, n]. `numbers` count each item's clause from 1, and `heads` is the place of its newest item.
+    `negated` marks the items under a NOT.
     """
 
     members: torch.Tensor
+    numbers: torch.Tensor
     heads: torch.Tensor
     negated: torch.Tensor | None
 
@@ -35,7 +37,7 @@ class Split:
         for _ in range((len(places) - 1).bit_length()):
             heads = heads.gather(1, heads)
         clauses = numbers.gather(1, heads) * present
-        return cls(clauses[:, None] == places[:most, None] + 1, heads, history.disliked)
+        return cls(clauses[:, None] == places[:most, None] + 1, clauses, heads, history.disliked)
 
     def places(self) -> list[list[list[int]]]:
         """For each row, those of each clause that has any."""

@@ -135,7 +135,8 @@ def test_a_next_item_step_is_replayed_too(device, log, monkeypatch, capsys, keys
     alone = World.alone(device)
 
     def trained(replayed):
-        monkeypatch.setattr(replay, "is_available", lambda device: replayed)
+        # The eager steps must keep their fixed shapes, or they would draw other dropout masks.
+        monkeypatch.setattr(replay, "_WARM_UP", 3 if replayed else STEPS)
         learner = SequenceLearner(load_log(job, alone), job, 0, alone)
         list(learner.steps(STEPS))
         return torch.cat([tile.open().flatten() for tile in learner.network.weights()]), learner.replayed_steps
