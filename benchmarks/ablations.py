@@ -22,7 +22,7 @@ WITHOUT = {
     "counted": {"round.Counted": lambda *_: Counted()},
     "holding": {f"{module}.holding_share": lambda *_: 1.0 for module in ("round", "counted")},
     "trying": {"round.Round._try": lambda self, bids: self._tried.setdefault(_moves(bids), _as_priced(bids))},
-    "pairs": {"pairs.PairCounts.gains": lambda _: {}},
+    "pairs": {"pairs.PairCounts.worths": lambda _: {}},
     "overlap": {"schedule.overlaps": lambda _: {}},
 }
 
@@ -32,7 +32,7 @@ def _moves(bids):
 
 
 def _as_priced(bids):
-    return sum(bid.change for bid in bids), 0.0
+    return sum(bid.divergence for bid in bids), 0.0
 
 
 def measure_of(data):

@@ -6,13 +6,16 @@ import numpy as np
 
 from benchmarks.harness import WORLD, Bench, given_splits
 from fieldcut.configs.compose import compose_job
+from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.clicks.folds import Folds
+from fieldcut.pipeline.clicks.results import tolerance_of
 
 COUNTS = (4, 8, 16)
 
 if __name__ == "__main__":
     bench = Bench(*given_splits(sys.argv[1]))
-    folds = Folds(bench.dataset, compose_job("select", bench.overrides), WORLD)
+    job = compose_job("select", bench.overrides)
+    folds = Folds(bench.dataset, job.data, job.verdict, tolerance_of(job.budget), Cache(), WORLD)
     for title, rows in (("All the training rows", None), ("Half", folds.for_search(folds.count_after_search))):
         aucs = []
         for seed in range(int(sys.argv[2])):

@@ -119,6 +119,7 @@ class Job:
     def __post_init__(self) -> None:
         require_positive("", self, "workers", "nodes", "checkpoint_seconds")
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
+        require(0 <= (seed := getattr(self, "seed", 0)) < 2**32, "seed", seed, "from 0 to 4294967295")
         if getattr(self, "mlflow", None):
             require_extra("mlflow", "mlflow", "mlflow=")
         require(0 <= self.node < self.nodes, "node", self.node, "from 0 to nodes - 1")
@@ -151,10 +152,6 @@ class ClickJob(PrepareJob):
     train: TrainSettings = field(default_factory=TrainSettings)
     sharding: ShardingSettings = field(default_factory=ShardingSettings)
     seed: int = 0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 4294967295")
 
 
 @dataclass
@@ -236,10 +233,6 @@ class LogJob(Job):
     sharding: ShardingSettings = field(default_factory=ShardingSettings)
     seed: int = 0
     out: str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 4294967295")
 
 
 @dataclass

@@ -15,7 +15,7 @@ from fieldcut.selection.tables import Cut
 
 @dataclass(frozen=True)
 class Step:
-    """A move and its estimated price, given the moves before it.
+    """A move and what it is estimated to lose, given the moves before it.
 
     `worth` is the rise in validation log loss and `error` its standard error. `auc_loss` is the fall in AUC.
     `closest` names the remaining field that was most alike.
@@ -130,7 +130,7 @@ class Search:
         steps = [placed[key] for key in sorted(placed)]
         rates = budget.rates(costs)
         if rates.keys() != self.rates.keys():
-            steps = _by_value(steps, costs, rates)
+            steps = _by_worth_per_cost(steps, costs, rates)
         return dataclasses.replace(self, steps=_with_roundings(steps, budget, costs), rates=rates)
 
     def _rejects(self, step: Step) -> bool:
@@ -172,7 +172,7 @@ def _merged(unit: tuple[str, ...], steps: Sequence[Step]) -> Step:
     )
 
 
-def _by_value(steps: Sequence[Step], costs: Costs, rates: Mapping[str, float]) -> list[Step]:
+def _by_worth_per_cost(steps: Sequence[Step], costs: Costs, rates: Mapping[str, float]) -> list[Step]:
     """Least worth per cost first. A table's halvings keep their order, and come before its fields go."""
     ledger = Ledger(costs)
     tables = {table.name: table for table in costs.tables}
@@ -180,7 +180,7 @@ def _by_value(steps: Sequence[Step], costs: Costs, rates: Mapping[str, float]) -
     values = []
     for step in steps:
         names = tables[step.move.table].feature_names if step.move.table else step.move.fields
-        value = value_per_cost(step.worth, weigh(ledger.saving(step.move), rates))
+        value = worth_per_cost(step.worth, weigh(ledger.saving(step.move), rates))
         value = max(value, *(floor.get(name, value) for name in names))
         if step.move.table:
             floor.update(dict.fromkeys(names, value))
@@ -189,6 +189,6 @@ def _by_value(steps: Sequence[Step], costs: Costs, rates: Mapping[str, float]) -
     return [steps[index] for index in sorted(range(len(steps)), key=values.__getitem__)]
 
 
-def value_per_cost(worth: float, saving: float) -> float:
+def worth_per_cost(worth: float, saving: float) -> float:
     """The key that orders moves. Those that do no harm come first, and those that save nothing come last."""
     return worth if worth <= 0 else worth / max(saving, 1e-12)

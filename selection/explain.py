@@ -7,7 +7,7 @@ import numpy as np
 
 from fieldcut.selection.budget import weigh
 from fieldcut.selection.costs import Costs, Ledger, Move
-from fieldcut.selection.curve import Search, Step, value_per_cost
+from fieldcut.selection.curve import Search, Step, worth_per_cost
 from fieldcut.selection.tables import Cut
 
 _DRAWS = 200
@@ -68,5 +68,5 @@ def _keep_chances(drops: list[Step], search: Search, costs: Costs, kept: set[str
     places = sum(step.move.fields[0] in kept for step in drops)
     worths, errors = np.array([(step.worth, step.error) for step in drops]).T
     draws = np.random.default_rng(0).normal(worths, errors, (_DRAWS, len(drops)))
-    values = np.vectorize(value_per_cost)(draws, [savings[step.move] for step in drops])
+    values = np.vectorize(worth_per_cost)(draws, [savings[step.move] for step in drops])
     return ((-values).argsort(axis=1).argsort(axis=1) < places).mean(axis=0).tolist()

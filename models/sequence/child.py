@@ -9,7 +9,7 @@ from torch import nn
 from fieldcut.models.layers import Dropout, Linear
 from fieldcut.models.sequence.architecture import Architecture
 from fieldcut.models.sequence.node_store import NodeStore
-from fieldcut.models.sequence.sequence_model import History
+from fieldcut.models.sequence.sequence_model import History, inner_products
 
 # A CPU compiles a bf16 kernel for each new number of rows, so that is rounded up to a multiple of this.
 _SHAPE_STEP = 64
@@ -60,6 +60,16 @@ class Child(nn.Module, ABC):
 
     @abstractmethod
     def query(self, negated_premise: torch.Tensor) -> torch.Tensor: ...
+
+    def keys(self, items: torch.Tensor) -> torch.Tensor:
+        return items
+
+    def scores(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        return inner_products(queries, keys)
+
+    def scoring_vectors(self, queries: torch.Tensor, candidates: torch.Tensor) -> list[torch.Tensor]:
+        """Those that the modules make in scoring, which the laws of logic apply to as well."""
+        return []
 
     def evaluate(
         self,

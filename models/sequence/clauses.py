@@ -121,9 +121,9 @@ class Clauses(SequenceModel):
 
     def _clauses(self, history: History, split: Split, steady: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
         """Each clause's vector, [rows, clauses, width], and the log of its share of the row."""
-        (rows, clauses, n), present = split.members.shape, history.present.flatten()
+        rows, clauses, n = split.members.shape
         # Most places of most histories are empty, so they are left out unless the shapes must stay the same.
-        slots = torch.arange(len(present), device=present.device) if steady else present.nonzero()[:, 0]
+        slots = torch.arange(rows * n, device=history.items.device) if steady else history.slots
         events, owners = self.events.at(history, slots), slots // n
         if history.disliked is not None:
             # NOT starts as no change: what a user disliked still tells what they were looking for.

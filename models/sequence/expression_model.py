@@ -42,12 +42,10 @@ class ExpressionModel(SequenceModel):
         return self.child.query(self.negated_premise(history, architecture or self.architecture(history, False)))
 
     def keys(self, items: torch.Tensor) -> torch.Tensor:
-        return self.child.keys(items) if isinstance(self.child, PaperChild) else items
+        return self.child.keys(items)
 
     def scores(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        if isinstance(self.child, PaperChild):
-            return self.child.scores(queries, keys)
-        return super().scores(queries, keys)
+        return self.child.scores(queries, keys)
 
     def queries_and_penalty(self, history: History, candidates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         with torch.no_grad():
@@ -56,8 +54,6 @@ class ExpressionModel(SequenceModel):
         queries = self.child.query(self.negated_premise(history, architecture, visited))
         if not self._logic_weight or not len(queries):
             return queries, queries.new_zeros(())
-        if isinstance(self.child, PaperChild):
-            visited.append(self.child.clauses(queries, self.keys(candidates)).flatten(0, 1))
-        vectors = torch.cat(visited)
+        vectors = torch.cat([*visited, *self.child.scoring_vectors(queries, candidates)])
         sample = vectors.index_select(0, torch.randint(len(vectors), (_LAW_SAMPLE,), device=vectors.device))
         return queries, self._logic_weight * torch.stack(list(violations(self.child, sample).values())).sum()

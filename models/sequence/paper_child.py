@@ -24,8 +24,7 @@ class PaperChild(Child):
             nn.init.normal_(parameter, std=DEVIATION)
 
     def events(self, history: History) -> tuple[torch.Tensor, torch.Tensor]:
-        slots = history.present.flatten().nonzero()[:, 0]
-        return slots, history.items.flatten(0, 1).index_select(0, slots)
+        return history.slots, history.items.flatten(0, 1).index_select(0, history.slots)
 
     def negate(self, x: torch.Tensor) -> torch.Tensor:
         return self.unary(x)
@@ -45,6 +44,9 @@ class PaperChild(Child):
         """[rows, candidates, width]"""
         hidden = self.binary.dropout(F.leaky_relu_(queries[:, None] + keys))
         return F.linear(hidden, self.binary.second.weight[:, self._or_units], self.binary.biases[OR])
+
+    def scoring_vectors(self, queries: torch.Tensor, candidates: torch.Tensor) -> list[torch.Tensor]:
+        return [self.clauses(queries, self.keys(candidates)).flatten(0, 1)]
 
     def scores(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         if len(queries) > (size := max(1, _CLAUSES[keys.device.type] // keys.shape[-2])):

@@ -23,7 +23,7 @@ class ResidualChild(Child):
         nn.init.zeros_(self.binary.second.weight)
 
     def events(self, history: History) -> tuple[torch.Tensor, torch.Tensor]:
-        slots, events = self.inputs.present(history)
+        slots, events = history.slots, self.inputs.at(history, history.slots)
         return slots, events * self.recency.index_select(0, slots % len(self.recency))
 
     def negate(self, x: torch.Tensor) -> torch.Tensor:

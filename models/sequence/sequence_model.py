@@ -32,6 +32,15 @@ class History:
         """[rows, n]"""
         return torch.arange(self.items.shape[1], 0, -1, device=self.lengths.device) <= self.lengths[:, None]
 
+    @cached_property
+    def slots(self) -> torch.Tensor:
+        """The places, among rows x n, of the items that are there."""
+        return self.present.flatten().nonzero()[:, 0]
+
+
+def inner_products(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    return linear(queries, keys) if keys.dim() == 2 else (keys @ queries[:, :, None])[:, :, 0]
+
 
 class SequenceModel(nn.Module):
     """Built as `Model(width, history, **options)`. `forward` maps a `History` to queries, [rows, any width].
@@ -54,7 +63,7 @@ class SequenceModel(nn.Module):
 
     def scores(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         """[rows, candidates], for keys that all rows share, [candidates, width], or each row's own."""
-        return linear(queries, keys) if keys.dim() == 2 else (keys @ queries[:, :, None])[:, :, 0]
+        return inner_products(queries, keys)
 
     def queries_and_penalty(self, history: History, candidates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """For training. The penalty is added to the batch's summed loss."""
@@ -77,11 +86,7 @@ class Events(nn.Module):
     def forward(self, history: History) -> torch.Tensor:
         return self.dropout(self.norm(history.items + self.positions)) * history.present[:, :, None]
 
-    def present(self, history: History) -> tuple[torch.Tensor, torch.Tensor]:
-        """Only the items that are there, with their places among rows x n."""
-        slots = history.present.flatten().nonzero()[:, 0]
-        return slots, self.at(history, slots)
-
     def at(self, history: History, slots: torch.Tensor) -> torch.Tensor:
+        """Only those at these places among rows x n."""
         items = history.items.flatten(0, 1).index_select(0, slots)
         return self.dropout(self.norm(items + self.positions.index_select(0, slots % len(self.positions))))

@@ -10,18 +10,23 @@ from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.selection.judging.looks import Look
 
 
-def try_cut(retraining: Retraining, looks: Sequence[Look]) -> dict[str, Any]:
+def try_cut(retraining: Retraining, looks: Sequence[Look], banned: list[str]) -> dict[str, Any]:
     """Its parts of `result.json`. The first seed's pruned model becomes the run's `model/`."""
-    dataset, full, pruned, job = retraining.trials.dataset, retraining.full, retraining.pruned, retraining.job
+    dataset, full, pruned, tolerance = (
+        retraining.trials.dataset,
+        retraining.full,
+        retraining.pruned,
+        retraining.tolerance,
+    )
     unjudged: dict[str, Any] = {"full": {}, "pruned": {}, "verdict": None}
     first, judged = retraining.settle(looks) if looks[0].seeds else (Pairs(dataset, [], []), unjudged)
     result = {
         "kept": list(pruned.fields),
         "dropped": [name for name in full.fields if name not in pruned.fields],
-        "banned": job.budget.ban,
+        "banned": banned,
         "shrunk": _shrunk(full, pruned),
         **judged,
-        "budget": {"limits": {}, "tolerance": job.budget.tolerance, "metric": job.budget.metric},
+        "budget": {"limits": {}, "tolerance": tolerance.loss, "metric": tolerance.metric},
         "data": dataset.summary(),
         "warnings": data_warnings(dataset),
     }

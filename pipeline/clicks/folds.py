@@ -5,16 +5,15 @@ import functools
 import math
 
 from fieldcut import Problems
-from fieldcut.configs.jobs import CompareJob, SelectJob
+from fieldcut.configs.data_settings import DataSettings
+from fieldcut.configs.jobs import VerdictSettings
 from fieldcut.pipeline.base.cache import Cache
-from fieldcut.pipeline.base.storage import Location, digest
+from fieldcut.pipeline.base.storage import digest
 from fieldcut.pipeline.clicks.alike import splits_are_alike
 from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.holdout import StreamedHoldout, scored_over
 from fieldcut.pipeline.clicks.preparation import is_prepared, open_sources, training_rows
-from fieldcut.pipeline.clicks.results import tolerance_of
 from fieldcut.pipeline.data.fields.fit import with_vocabularies
-from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.splits.clock import measure_span, sampled_times
 from fieldcut.pipeline.data.splits.folds import Deals, deal_at_random, deal_by_time
 from fieldcut.pipeline.data.splits.split import Deal, Task, plan_tasks
@@ -23,6 +22,7 @@ from fieldcut.pipeline.runtime.world import World
 from fieldcut.selection.judging.census import Census
 from fieldcut.selection.judging.difference import least_margin
 from fieldcut.selection.judging.looks import MOST_FOLDS
+from fieldcut.selection.judging.tolerance import Tolerance
 
 # The floors at which rows are enough, at which a search should give some up, and at which an interval says little.
 _AMPLE, _SCARCE, _USABLE = 0.04, 0.33, 2
@@ -34,13 +34,22 @@ class Folds:
     `floor` is the margin that a verdict on that split has even between equal models, as a share of the tolerance.
     """
 
-    def __init__(self, dataset: Dataset, job: SelectJob | CompareJob, world: World) -> None:
-        self._dataset, self._job, self._cache, self._world = dataset, job, Cache(job.cache), world
+    def __init__(
+        self,
+        dataset: Dataset,
+        data: DataSettings,
+        verdict: VerdictSettings,
+        tolerance: Tolerance,
+        cache: Cache,
+        world: World,
+    ) -> None:
+        self._dataset, self._data, self._cache, self._world = dataset, data, cache, world
+        self._judges = world  # All the ranks, even where each machine must encode on its own.
         self._tasks: list[Task] = []
-        self._deals, self.floor, most = Deals([], []), 0.0, job.verdict.folds or MOST_FOLDS
+        self._deals, self.floor, most = Deals([], []), 0.0, verdict.folds or MOST_FOLDS
         is_even = len(set(dataset.negative_weights.values())) == 1
-        if job.verdict.seeds is None and most > 1 and is_even and not (dataset.test_reused or is_prepared(job.data)):
-            self.floor = self._measure_floor()
+        if verdict.seeds is None and most > 1 and is_even and not (dataset.test_reused or is_prepared(data)):
+            self.floor = self._measure_floor(tolerance)
             if self.floor > _AMPLE:
                 self._deals = self._deal(math.ceil(min(self.floor / _AMPLE, most)))
         self.count = max(len(self._deals.folds), 1)
@@ -67,13 +76,15 @@ class Folds:
         splits = self._dataset.splits
         return min(1 + (count - 1) * splits["test"].rows / splits["train"].rows, 2.0)
 
+    def test_rows(self, fold: Dataset) -> StreamedHoldout:
+        return StreamedHoldout(fold, self._judges, 0, self._cache)
+
     def _fold(self, number: int) -> Dataset | None:
         """Its vocabularies come from its own training rows, unless `tables=` brought them."""
-        has_encoders = self._job.tables and Schema.load(Location.of(self._job.tables)).fields
-        return self._dealt(self._deals.folds[number], not has_encoders) if number else self._dataset
+        return self._dealt(self._deals.folds[number], bool(self._dataset.inferred)) if number else self._dataset
 
-    def _measure_floor(self) -> float:
-        test, tolerance = StreamedHoldout(self._dataset, self._world, 0, self._cache), tolerance_of(self._job.budget)
+    def _measure_floor(self, tolerance: Tolerance) -> float:
+        test = self.test_rows(self._dataset)
         floors = []
         for task, totals in enumerate(self._dataset.splits["test"].tasks):
             if not all(totals.class_weights()):
@@ -83,7 +94,7 @@ class Folds:
         return least_margin(max(floors)) / tolerance.loss
 
     def _deal(self, most: int) -> Deals:
-        sources, self._world = open_sources(self._job.data, self._cache, self._world)
+        sources, self._world = open_sources(self._data, self._cache, self._world)
         settings, splits = next(iter(sources.values())).settings, self._dataset.splits
         self._tasks = plan_tasks(sources, settings, self._world)
         rule = self._tasks[0].rule

@@ -6,20 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fieldcut.configs.jobs import CompareJob, SelectJob
-from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.console import say
 from fieldcut.pipeline.clicks.dataset import Dataset
 from fieldcut.pipeline.clicks.folds import Folds
-from fieldcut.pipeline.clicks.holdout import StreamedHoldout, scored_over
-from fieldcut.pipeline.clicks.results import judged, over_tasks, tolerance_of
+from fieldcut.pipeline.clicks.holdout import scored_over
+from fieldcut.pipeline.clicks.results import judged, over_tasks
 from fieldcut.pipeline.clicks.trials import Trials, Wanted
 from fieldcut.pipeline.data.fields.schema import Schema
-from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.training.trial_store import Trial
 from fieldcut.selection.judging.comparison import tally
 from fieldcut.selection.judging.looks import Look
 from fieldcut.selection.judging.stopping import goes_on
+from fieldcut.selection.judging.tolerance import Tolerance
 from fieldcut.selection.judging.verdict import Verdict, judge
 
 # Folds that shared a seed would share its luck.
@@ -48,15 +46,16 @@ class Retraining:
     folds: Folds
     full: Schema
     pruned: Schema
-    job: SelectJob | CompareJob
-    world: World
+    tolerance: Tolerance
+    seed: int
+    spread: bool | None
 
     def settle(self, looks: Sequence[Look]) -> tuple[Pairs, dict[str, Any]]:
         """The first fold's trainings, and the `full`, `pruned` and `verdict` of `result.json`."""
         first = self._train(self.trials.dataset, 0, looks[0].seeds)
         result, verdicts = self._judge([first], looks[0])
         for now, then in itertools.pairwise(looks):
-            if not goes_on(verdicts, tolerance_of(self.job.budget), now, looks[-1]):
+            if not goes_on(verdicts, self.tolerance, now, looks[-1]):
                 break
             say(f"The verdict is still open. Going on to {then}.")
             datasets = [dataset for fold in range(then.folds) if (dataset := self.folds.dataset(fold))]
@@ -70,25 +69,25 @@ class Retraining:
 
     def _train(self, dataset: Dataset, fold: int, seeds: int) -> Pairs:
         """The first seed's pruned model is stored."""
-        trials, full, pruned, first_seed = self.trials, self.full, self.pruned, self.job.seed + fold * _SEEDS_APART
+        trials, full, pruned, first_seed = self.trials, self.full, self.pruned, self.seed + fold * _SEEDS_APART
         if fold:
             refitted = dataclasses.replace(dataset.schema, wide=full.wide)
             full, pruned = refitted.cut_like(full), refitted.cut_like(pruned)
             trials = trials.of_data(dataset, full)
         models = [
-            wanted(each, full, seed, each is pruned and seed == self.job.seed, f", fold {fold + 1}" * bool(fold))
+            wanted(each, full, seed, each is pruned and seed == self.seed, f", fold {fold + 1}" * bool(fold))
             for each in (pruned, full)
             for seed in range(first_seed, first_seed + seeds)
         ]
-        trained = trials.get_all(models, self.job.spread)
+        trained = trials.get_all(models, self.spread)
         return Pairs(dataset, trained[seeds:], trained[:seeds])
 
     def _judge(self, folds: Sequence[Pairs], look: Look) -> tuple[dict[str, Any], list[Verdict]]:
         """With the verdict of each task."""
-        dataset, tolerance, results, verdicts = self.trials.dataset, tolerance_of(self.job.budget), [], []
+        dataset, tolerance, results, verdicts = self.trials.dataset, self.tolerance, [], []
         scores = [
             (
-                StreamedHoldout(fold.dataset, self.world, 0, Cache(self.job.cache)),
+                self.folds.test_rows(fold.dataset),
                 [trial.test_scores for trial in fold.full],
                 [trial.test_scores for trial in fold.pruned],
             )

@@ -21,6 +21,7 @@ from fieldcut.pipeline.clicks.learner import ClickLearner
 from fieldcut.pipeline.clicks.trials import Trials
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.stream.batches import Batch
+from fieldcut.pipeline.runtime import stopping
 from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.selection.budget import Budget
 from fieldcut.selection.costs import Costs
@@ -137,7 +138,7 @@ def run_search(learner: ClickLearner, search: FieldSearch, checkpoints: Checkpoi
     def state() -> dict[str, Any]:
         return {"selector": selector.state_dict(), "seconds": time.perf_counter() - started, "stepping": stepping}
 
-    with progress("Searching", selector.steps - learner.step) as advance, checkpoints.guarding():
+    with progress("Searching", selector.steps - learner.step) as advance, stopping.deferred():
         resumed = time.perf_counter()
         for step, _ in learner.steps(selector.steps):
             average.after_step(step)

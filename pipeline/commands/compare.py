@@ -4,11 +4,13 @@ from typing import Any
 
 from fieldcut import FieldcutError
 from fieldcut.configs.jobs import CompareJob
+from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
 from fieldcut.pipeline.base.storage import Location, digest
 from fieldcut.pipeline.clicks.budgeting import check_fields, full_schema
 from fieldcut.pipeline.clicks.cuts import try_cut
 from fieldcut.pipeline.clicks.folds import Folds
+from fieldcut.pipeline.clicks.results import tolerance_of
 from fieldcut.pipeline.clicks.retraining import Retraining
 from fieldcut.pipeline.clicks.search import folds_left_by
 from fieldcut.pipeline.clicks.trials import Trials
@@ -43,7 +45,8 @@ def run(job: CompareJob, world: World) -> None:
     # A training is stored under all that decides it, so those of the cut's own run are found only if they fit.
     earlier = [Location.of(job.from_run)] if job.from_run else []
     earlier += [Location.of(job.cut).parent] if job.cut else []
-    folds = Folds(dataset, job, world)
+    tolerance = tolerance_of(job.budget)
+    folds = Folds(dataset, job.data, job.verdict, tolerance, Cache(job.cache), world)
     count = world.from_leader(lambda: min([folds.count, *folds_left_by(earlier, dataset, full)]))
     looks = plan_looks(job.verdict.seeds, count)
     if job.dry_run:
@@ -54,7 +57,8 @@ def run(job: CompareJob, world: World) -> None:
         if result is None:
             save_inferred(dataset, folder)
             world.from_leader(lambda: pruned.save(folder / "pruned.yaml"))
-            result = try_cut(Retraining(trials, folds, full, pruned, job, world), looks) | folder.provenance()
+            retraining = Retraining(trials, folds, full, pruned, tolerance, job.seed, job.spread)
+            result = try_cut(retraining, looks, job.budget.ban) | folder.provenance()
             result = _as_addition(result) if job.add else result
             world.from_leader(lambda: write_page(result, folder / "report.html"))
             folder.save(RESULT, result)

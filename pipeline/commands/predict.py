@@ -35,7 +35,7 @@ def run(job: PredictJob, world: World) -> None:
     for name in set(scores).intersection(job.keep):
         raise FieldcutError(f"keep= names '{name}', which is the name of an output column. Leave it out.")
     source.require(job.keep, "keep=")
-    scorer = Scorer(job.model_dir, allow_model=job.allow_model, world=scoring_world(stored.schema, world, job.sharded))
+    scorer = Scorer(stored, allow_model=job.allow_model, world=scoring_world(stored.schema, world, job.sharded))
     partitions = [_folder(unit.part.file) for unit in source.units]
     # A partition that has no rows any more gets an empty part, in place of its old scores.
     emptied = {_folder(file): file for file in source.empty if _folder(file) not in partitions}

@@ -39,7 +39,7 @@ def run(job: RecommendJob, world: World) -> None:
         raise FieldcutError(f"The log's column '{clash.pop()}' has the name of an output column. Rename it.")
     files = beside(input_files(job.input, stored), job.output)
     raw = RawLog(files, settings, cache, world.machine)
-    recommender = Recommender(job.model_dir, world=scoring_world(stored.schema, world, job.sharded))
+    recommender = Recommender(stored, world=scoring_world(stored.schema, world, job.sharded))
     columns = [column.with_name(settings.item) if column.name == "item" else column for column in recommender.schema]
     user_type = raw.id_type(settings.user)
     schema = pa.schema(

@@ -72,7 +72,7 @@ class Selection:
         self._key, self._within_groups = search_key(dataset, self.schema), job.budget.metric == "gauc"
         self._earlier = [Location.of(job.from_run)] if job.from_run else []
         self._earlier_search = self._load_search(self._earlier[0]) if self._earlier else None
-        self._folds = Folds(dataset, job, world)
+        self._folds = Folds(dataset, job.data, job.verdict, tolerance_of(job.budget), Cache(job.cache), world)
 
     @functools.cached_property
     def trials(self) -> Trials:
@@ -97,7 +97,9 @@ class Selection:
         pruned_schema, profile = self.schema.cut(cut), self._dataset.profile
         self._world.from_leader(lambda: pruned_schema.save(self._folder / "pruned.yaml"))
 
-        result = try_cut(Retraining(self.trials, self._folds, self.schema, pruned_schema, job, self._world), looks)
+        models, tolerance = (self.schema, pruned_schema), tolerance_of(job.budget)
+        retraining = Retraining(self.trials, self._folds, *models, tolerance, job.seed, job.spread)
+        result = try_cut(retraining, looks, job.budget.ban)
         result["budget"]["limits"] = dict(self.budget.limits)
         if verdict := result["verdict"]:
             if cut == Cut(tuple(costs.fields)) and not self.budget.limits:

@@ -51,8 +51,10 @@ class Offer:
 class Recommender:
     """The `model/` folder of `fieldcut manas`, in this process. It needs no process group."""
 
-    def __init__(self, folder: str | Path, device: str = "cpu", world: World | None = None) -> None:
-        self.stored = stored = StoredModel.open(Location.of(folder), "manas")
+    def __init__(self, folder: str | Path | StoredModel, device: str = "cpu", world: World | None = None) -> None:
+        self.stored = stored = (
+            folder if isinstance(folder, StoredModel) else StoredModel.open(Location.of(folder), "manas")
+        )
         self.network = SequenceNetwork.load(stored, world or World.alone(device))
         self._names = typed_ids(plain(self.network.vocabulary.entries["value"]), stored.manifest["item_type"])
         self._repeats, kind = stored.manifest["reading"]["repeats"], self._names.type

@@ -43,9 +43,13 @@ class Scorer:
     """
 
     def __init__(
-        self, folder: str | Path, device: str = "cpu", allow_model: str | None = None, world: World | None = None
+        self,
+        folder: str | Path | StoredModel,
+        device: str = "cpu",
+        allow_model: str | None = None,
+        world: World | None = None,
     ) -> None:
-        self.stored = StoredModel.open(Location.of(folder), "train")
+        self.stored = folder if isinstance(folder, StoredModel) else StoredModel.open(Location.of(folder), "train")
         world = world or World.alone(device)
         load = load_quantised if self.stored.manifest.get("quantised") else load_click_model
         self.network = load(self.stored, world, allow_model)

@@ -3,7 +3,6 @@
 import io
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -31,10 +30,6 @@ class Checkpoints:
     def __init__(self, folder: Location, seconds: float, world: World) -> None:
         self._folder, self._seconds, self._world = folder, seconds, world
         self._last = time.monotonic()
-
-    def guarding(self) -> AbstractContextManager[None]:
-        """Within the block, SIGTERM waits for the next `after_step`."""
-        return stopping.deferred()
 
     def after_step(
         self, learner: Learner, average: WeightAverage, best: Sequence[Tile], progress: Callable[[], Any]

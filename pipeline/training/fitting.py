@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from fieldcut.pipeline.base.console import progress
+from fieldcut.pipeline.runtime import stopping
 from fieldcut.pipeline.runtime.memory import Best
 from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.pipeline.training.curves import Log
@@ -62,7 +63,7 @@ def fit(
     state = _Progress(**checkpoints.restore(learner, average, best) or {})
     losses: list[torch.Tensor] = []
     started = time.perf_counter() - state.seconds
-    with progress(title, last_step - learner.step) as advance, checkpoints.guarding():
+    with progress(title, last_step - learner.step) as advance, stopping.deferred():
         for step, loss_share in learner.steps(last_step):
             losses.append(loss_share)
             average.after_step(step)

@@ -1,7 +1,7 @@
 """A second opinion, from all the training labels: surgeons for the sum of the fields' shrunk effects.
 
 The network's noise hides its weak fields, and the validation rows hold too few clicks to find them. The counts do.
-They know nothing of interactions, so a move is priced at the higher of the two opinions.
+They know nothing of interactions, so a move is worth the higher of the two opinions.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ import torch
 from fieldcut.selection.click_counts import Effects
 from fieldcut.selection.elimination.contributions import added
 from fieldcut.selection.elimination.holding import holding_share, wary_prior
-from fieldcut.selection.elimination.surgeon import Price, Surgeon, best_scales
+from fieldcut.selection.elimination.surgeon import Impact, Surgeon, best_scales
 from fieldcut.selection.elimination.within_groups import GroupSums
 from fieldcut.selection.ranks import sum_over_ranks
 from fieldcut.selection.rows import Rows
@@ -76,8 +76,8 @@ def lasting_shares(effects: Effects, validation: Iterable[Rows]) -> list[float]:
     fields, ungrouped = range(len(effects.variances)), (dataclasses.replace(rows, groups=None) for rows in validation)
     surgeons, shares = EffectMoments(effects, ungrouped, [[2**62 for _ in fields]]).surgeons(fields), []
     for field in fields:
-        price = Price(*np.sum([dataclasses.astuple(each.price([field])) for each in surgeons], axis=0).tolist())
-        shares.append(holding_share(price, surgeons[0].rows, price.unaided))
+        impact = Impact(*np.sum([dataclasses.astuple(each.impact([field])) for each in surgeons], axis=0).tolist())
+        shares.append(holding_share(impact, surgeons[0].rows, impact.unaided))
     return shares
 
 
@@ -93,12 +93,12 @@ class Counted:
         """The rise in log loss if the columns close."""
         if not self.surgeons:
             return -np.inf
-        change = sum(surgeon.price(columns).change for surgeon in self.surgeons)
-        return change * self._share(columns) * (wary_prior(change, self.rows) if wary else 1)
+        divergence = sum(surgeon.impact(columns).divergence for surgeon in self.surgeons)
+        return divergence * self._share(columns) * (wary_prior(divergence, self.rows) if wary else 1)
 
-    def prior(self, columns: Sequence[int], change: float, rows: float) -> float:
-        """For the share of the network's `change` that holds. Where the counts speak for weak fields, it need not."""
-        return wary_prior(change, rows) * min(1.0, 2 * self._share(columns)) if self.surgeons else 1.0
+    def prior(self, columns: Sequence[int], divergence: float, rows: float) -> float:
+        """For the share of the network's `divergence` that holds. For weak fields the counts speak, so it need not."""
+        return wary_prior(divergence, rows) * min(1.0, 2 * self._share(columns)) if self.surgeons else 1.0
 
     def remove(self, columns: Sequence[int]) -> None:
         for surgeon in self.surgeons:

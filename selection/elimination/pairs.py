@@ -56,13 +56,14 @@ class PairCounts:
             scaled = (columns * own.sqrt().unsqueeze(1))[own > 0]
             products.addmm_(scaled.T, scaled)
 
-    def gains(self) -> dict[tuple[str, str], float]:
+    def worths(self) -> dict[tuple[str, str], float]:
         """The log loss that each such pair would save, in the first task's terms."""
         sum_over_ranks([self._products, self._squares, self._class_weights])
         rates = self._class_weights[:, 1] / self._class_weights.sum(1)
         tasks = zip(self._products, self._squares, rates, strict=True)
-        gains = (torch.stack([self._variances(*task) for task in tasks]).sum(0) * rates[0] * (1 - rates[0]) / 2).triu(1)
-        return {(self._keys[a], self._keys[b]): gains[a, b].item() for a, b in (gains > 0).nonzero().tolist()}
+        variances = torch.stack([self._variances(*task) for task in tasks]).sum(0).triu(1)
+        worths = variances * rates[0] * (1 - rates[0]) / 2
+        return {(self._keys[a], self._keys[b]): worths[a, b].item() for a, b in (worths > 0).nonzero().tolist()}
 
     def _columns(self, batch: Rows, items: Items, chosen: torch.Tensor) -> torch.Tensor:
         places = items.rows.new_full((batch.features.stride(),), -1)
@@ -104,8 +105,8 @@ def _correlations(moments: torch.Tensor, fields: int) -> tuple[torch.Tensor, tor
     return torch.einsum("aibl,blk->aibk", whitened, whitening), whitening
 
 
-def pair_gains(batches: Sequence[Rows]) -> dict[tuple[str, str], float]:
+def pair_worths(batches: Sequence[Rows]) -> dict[tuple[str, str], float]:
     counts = PairCounts(len(batches[0].features.keys()), batches[0].labels.shape[1], batches[0].labels.device)
     for batch in batches:
         counts.add(batch, batch.items())
-    return counts.gains()
+    return counts.worths()

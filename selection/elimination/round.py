@@ -1,4 +1,4 @@
-"""One round of elimination: price every move, try the best for real, and take those that hold up."""
+"""One round of elimination: estimate every move, try the best for real, and take those that hold up."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from fieldcut.selection.budget import weigh
 from fieldcut.selection.costs import Ledger, Move
-from fieldcut.selection.curve import Step, value_per_cost
+from fieldcut.selection.curve import Step, worth_per_cost
 from fieldcut.selection.elimination.contributions import Moments, Pooled
 from fieldcut.selection.elimination.counted import Counted, EffectMoments
 from fieldcut.selection.elimination.holding import holding_share, wary_prior
 from fieldcut.selection.elimination.narrowing import SHARE_OF_CUT, least_loss
-from fieldcut.selection.elimination.surgeon import Price, Surgeon
+from fieldcut.selection.elimination.surgeon import Impact, Surgeon
 from fieldcut.selection.elimination.trying import Trying, not_finite
 from fieldcut.selection.selector import Selector
 
@@ -22,20 +22,20 @@ _STRONGER = 4
 
 @dataclass(frozen=True)
 class _Bid:
-    """`lasting` is the share of the change that should outlast retraining. `least` is the price by another opinion."""
+    """`lasting` is the share of the divergence that should outlast retraining. `least` is another opinion's worth."""
 
     move: Move
     columns: tuple[int, ...]
-    price: Price
-    change: float
+    impact: Impact
+    divergence: float
     lasting: float
     least: float
-    value: float
+    per_cost: float
 
 
 @dataclass
 class Knowledge:
-    """What outlives a round. `surprises` holds each tried move's change over its unaided change.
+    """What outlives a round. `surprises` holds each tried move's divergence over its unaided one.
 
     `pairs` and `overlaps` come from the modules of those names, and `shares` from `counted`.
     """
@@ -69,9 +69,9 @@ class Round:
         }
         self._savings = {move: weigh(ledger.saving(move), selector.rates) for move in moves}
         self._floors: dict[str, float] = {}
-        for pair, gain in knowledge.pairs.items():
+        for pair, pair_worth in knowledge.pairs.items():
             if ledger.open.issuperset(pair):
-                self._floors |= {name: max(gain, self._floors.get(name, 0)) for name in pair}
+                self._floors |= {name: max(pair_worth, self._floors.get(name, 0)) for name in pair}
         self._open = [*heads.values(), *tails.values()]
         self._tried: dict[tuple[Move, ...], tuple[float, float]] = {}
 
@@ -86,10 +86,10 @@ class Round:
             self._counted = Counted(effects.surgeons(self._open), knowledge.shares, selector.effects.rows)
         # A table that has lost rows no longer tells all its ids apart.
         telling = heads.keys() - {name for table in ledger.cut.rows for name in ledger.users(table)}
-        effect = {name: self._surgeon.price([column]).unaided for name, column in heads.items()}
+        effect = {name: self._surgeon.impact([column]).unaided for name, column in heads.items()}
         self._narrowings = {
             move: least_loss(
-                move, sum(self._surgeon.price([heads[n], tails[n]]).unaided for n in ledger.users(move.table))
+                move, sum(self._surgeon.impact([heads[n], tails[n]]).unaided for n in ledger.users(move.table))
             )
             for move in moves
             if move.axis == "width"
@@ -107,27 +107,27 @@ class Round:
 
     def effects(self) -> dict[Move, float]:
         """How much each move would change the predictions unaided, for those that the labels could tell from 0."""
-        changes = {move: self._surgeon.price(columns).unaided for move, columns in self._columns.items()}
-        return {move: change for move, change in changes.items() if change * self._surgeon.rows > 2}
+        divergences = {move: self._surgeon.impact(columns).unaided for move, columns in self._columns.items()}
+        return {move: divergence for move, divergence in divergences.items() if divergence * self._surgeon.rows > 2}
 
-    def value(self, move: Move) -> float:
-        return self._bid(move, self._surgeon, self._counted).value
+    def per_cost(self, move: Move) -> float:
+        return self._bid(move, self._surgeon, self._counted).per_cost
 
     def best_steps(self, quota: int) -> list[Step]:
         """Between one and `quota` steps, cheapest first."""
         while True:
             bids = self._propose(quota)
-            if not all(math.isfinite(bid.change) for bid in bids):
+            if not all(math.isfinite(bid.divergence) for bid in bids):
                 raise not_finite()
             if len(bids) == 1 and (bids[0].move,) not in self._tried:
-                # Its true price may put another move first.
+                # Its true worth may put another move first.
                 self._try(bids)
             elif sound := self._sound(bids):
                 return self._steps(sound)
 
     def _propose(self, quota: int) -> list[_Bid]:
         surgeon, counted = self._surgeon.fork(), self._counted.fork()
-        waiting = sorted((self._bid(move, surgeon, counted) for move in self._columns), key=lambda bid: bid.value)
+        waiting = sorted((self._bid(move, surgeon, counted) for move in self._columns), key=lambda bid: bid.per_cost)
         chosen: list[_Bid] = []
         closed: set[int] = set()
         for position, bid in enumerate(waiting):
@@ -137,7 +137,7 @@ class Round:
                 continue
             bid = self._bid(bid.move, surgeon, counted, closed)
             # Its twin may just have gone. Then it no longer belongs among the cheapest.
-            if chosen and bid.value > waiting[min(position + quota, len(waiting) - 1)].value:
+            if chosen and bid.per_cost > waiting[min(position + quota, len(waiting) - 1)].per_cost:
                 continue
             chosen.append(bid)
             closed.update(bid.columns)
@@ -147,22 +147,22 @@ class Round:
 
     def _bid(self, move: Move, surgeon: Surgeon, counted: Counted, closed: Collection[int] = ()) -> _Bid:
         """`closed` holds the columns of the moves already proposed in this round."""
-        price = surgeon.price(columns := self._columns[move])
-        change = max(price.change, self._surprises.get(move, 0) * price.unaided)
+        impact = surgeon.impact(columns := self._columns[move])
+        divergence = max(impact.divergence, self._surprises.get(move, 0) * impact.unaided)
         if not closed and (move,) in self._tried:
-            change = self._tried[move,][0]
+            divergence = self._tried[move,][0]
         if move.axis == "width":
             lasting, prior = SHARE_OF_CUT, 1.0
             least = least_reported = self._narrowings[move]
         else:
             # A field that another determines adds only by pooling that one's values, which a near-copy does not do.
             overlaps = [share for other, share in self._overlaps.get(move, {}).items() if other not in closed]
-            lasting, prior = (1 - max(overlaps, default=0)) ** 2, counted.prior(columns, change, surgeon.rows)
+            lasting, prior = (1 - max(overlaps, default=0)) ** 2, counted.prior(columns, divergence, surgeon.rows)
             least, least_reported = counted.worth(columns), counted.worth(columns, wary=True)
-        worth = change * lasting * holding_share(price, surgeon.rows, change, prior)
-        # Dropping one of a pair loses all its gain, but then the other goes for free.
-        value = value_per_cost(max(worth, least, self._at_least(move, -math.inf) / 2), self._savings[move])
-        return _Bid(move, columns, price, change, lasting, least_reported, value)
+        worth = divergence * lasting * holding_share(impact, surgeon.rows, divergence, prior)
+        # Dropping one of a pair loses all its worth, but then the other goes for free.
+        per_cost = worth_per_cost(max(worth, least, self._at_least(move, -math.inf) / 2), self._savings[move])
+        return _Bid(move, columns, impact, divergence, lasting, least_reported, per_cost)
 
     def _at_least(self, move: Move, worth: float) -> float:
         """A field is worth at least what it would gain with an open partner, once the model learns the pair."""
@@ -174,13 +174,13 @@ class Round:
             closed = {column for bid in bids for column in bid.columns}
             self._tried[moves] = self._trying.measure(closed)
             if len(bids) == 1:
-                unaided = self._surgeon.price(bids[0].columns).unaided
+                unaided = self._surgeon.impact(bids[0].columns).unaided
                 self._surprises[moves[0]] = min(1.0, self._tried[moves][0] / max(unaided, 1e-12))
         return self._tried[moves]
 
     def _sound(self, bids: Sequence[_Bid]) -> list[_Bid]:
         """Those of the bids that cost about what they were thought to, found by halving."""
-        if self._try(bids)[0] <= 2 * sum(bid.change for bid in bids) + 2 / self._surgeon.rows:
+        if self._try(bids)[0] <= 2 * sum(bid.divergence for bid in bids) + 2 / self._surgeon.rows:
             return list(bids)
         if len(bids) == 1:
             return []
@@ -189,19 +189,19 @@ class Round:
         return self._sound(rest) if 0 < len(rest) < len(bids) else rest[:half]
 
     def _steps(self, bids: Sequence[_Bid]) -> list[Step]:
-        change, auc_loss = self._try(bids)
-        expected, rows = max(sum(bid.change for bid in bids), 1e-12), self._surgeon.rows
+        divergence, auc_loss = self._try(bids)
+        expected, rows = max(sum(bid.divergence for bid in bids), 1e-12), self._surgeon.rows
         closed = {column for bid in bids for column in bid.columns}
         staying = [column for column in self._open if column < len(self._fields) and column not in closed]
         steps = []
         for bid in bids:
-            share = bid.change * bid.lasting / expected
-            # Counting each small change as a loss would add up to a false slope over hundreds of fields.
-            holds = holding_share(bid.price, rows, bid.change, wary_prior(bid.change, rows))
-            error = math.sqrt(2 * change * share / rows)
+            share = bid.divergence * bid.lasting / expected
+            # Counting each small divergence as a loss would add up to a false slope over hundreds of fields.
+            holds = holding_share(bid.impact, rows, bid.divergence, wary_prior(bid.divergence, rows))
+            error = math.sqrt(2 * divergence * share / rows)
             closest = self._closest(bid, staying)
-            worth = self._at_least(bid.move, max(change * share * holds, bid.least))
-            steps.append(Step(bid.move, worth, error, worth * auc_loss / max(change, 1e-12), closest))
+            worth = self._at_least(bid.move, max(divergence * share * holds, bid.least))
+            steps.append(Step(bid.move, worth, error, worth * auc_loss / max(divergence, 1e-12), closest))
         return steps
 
     def _closest(self, bid: _Bid, staying: Sequence[int]) -> str | None:

@@ -13,7 +13,7 @@ from fieldcut.selection.curve import Step
 from fieldcut.selection.elimination.contributions import Pooled
 from fieldcut.selection.elimination.counted import EffectMoments, lasting_shares
 from fieldcut.selection.elimination.overlap import overlaps
-from fieldcut.selection.elimination.pairs import PairCounts, pair_gains
+from fieldcut.selection.elimination.pairs import PairCounts, pair_worths
 from fieldcut.selection.elimination.partners import Partners
 from fieldcut.selection.elimination.round import Knowledge, Round
 from fieldcut.selection.elimination.shrinking import Shrinking
@@ -44,7 +44,7 @@ class Elimination(Selector):
         self._knowledge = Knowledge()
         self._partners = Partners()
         self._moments: EffectMoments | None = None
-        self._halving_values: dict[tuple[str, str], float] = {}
+        self._halving_worths_per_cost: dict[tuple[str, str], float] = {}
         self._next_round = warm_up * self.steps
         self._open = torch.ones(len(self.fields), device=self.device)
         self._droppable = self._mask(name for unit in self._units for name in unit)
@@ -59,7 +59,7 @@ class Elimination(Selector):
         for rows in training:
             clicks.add(rows, items := rows.items())
             pairs.add(rows, items)
-        self.effects, self._knowledge.pairs = clicks.effects(), pairs.gains()
+        self.effects, self._knowledge.pairs = clicks.effects(), pairs.worths()
         self._knowledge.shares = lasting_shares(self.effects, validation)
 
     def state_dict(self) -> dict[str, Any]:
@@ -68,6 +68,8 @@ class Elimination(Selector):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         shares = self._knowledge.shares
+        if "_halving_values" in state:  # Its name in format version 1.
+            state["_halving_worths_per_cost"] = state.pop("_halving_values")
         super().load_state_dict(state)
         self._knowledge.shares = shares  # Format version 1 has none.
         self._ledger = self._new_ledger()
@@ -134,10 +136,12 @@ class Elimination(Selector):
         unit_of = {name: unit for unit in units for name in unit}
         for table in self.costs.tables:
             users = ledger.users(table.name)
-            # A round can price one halving per table, so it gets the axis that last looked cheaper.
+            # A round can estimate one halving per table, so it gets the axis that last looked cheaper.
             if halvings := [chain[0] for chain in self._halvings(table.name) if chain]:
                 moves.append(
-                    min(halvings, key=lambda move: self._halving_values.get((move.table, move.axis), -math.inf))
+                    min(
+                        halvings, key=lambda move: self._halving_worths_per_cost.get((move.table, move.axis), -math.inf)
+                    )
                 )
             # A shared table's bytes are saved only if all its fields go.
             sharers = dict.fromkeys(unit_of.get(name, ()) for name in users)
@@ -165,7 +169,7 @@ class Elimination(Selector):
             moves, rounds = moves - self._quota(moves, len(offered)), rounds + 1
         return rounds
 
-    def _price(self, moves: Sequence[Move], probes: Sequence[Probe]) -> Round:
+    def _open_round(self, moves: Sequence[Move], probes: Sequence[Probe]) -> Round:
         halved = {
             axis: sizes | {move.table: move.size for move in moves if move.axis == axis}
             for axis, sizes in self._ledger.sizes.items()
@@ -180,16 +184,18 @@ class Elimination(Selector):
             self._moments = EffectMoments(self.effects, (probe.rows for probe in probes), limits)
         batches = (self._pool(probe, after) for probe in probes)
         played = Round(self, self._ledger, moves, batches, self._knowledge, self._moments)
-        self._halving_values |= {(move.table, move.axis): played.value(move) for move in moves if move.table}
+        self._halving_worths_per_cost |= {
+            (move.table, move.axis): played.per_cost(move) for move in moves if move.table
+        }
         return played
 
     def _play_round(self, probes: Sequence[Probe]) -> None:
         if not self._taken:
             self._knowledge.overlaps = overlaps(probes)
         if not self._taken and not self.effects:
-            self._knowledge.pairs = pair_gains([probe.rows for probe in probes])
+            self._knowledge.pairs = pair_worths([probe.rows for probe in probes])
         moves = self._moves()
-        played = self._price(moves, probes)
+        played = self._open_round(moves, probes)
         self._partners.observe(played.effects(), self._knowledge.pairs)
         steps = played.best_steps(self._quota(self._moves_left(moves), len(moves)))
         for step in steps:

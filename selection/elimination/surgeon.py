@@ -16,14 +16,14 @@ _RIDGE = 0.01
 
 
 @dataclass(frozen=True)
-class Price:
-    """`change` is how far a move shifts the predictions (KL divergence) once the other fields make up for it,
-    and `unaided` how far if they do not. The evidence is what the labels say that the log loss rises by."""
+class Impact:
+    """`divergence` is how far a move shifts the predictions (KL divergence) once the other fields make up for it,
+    and `unaided` how far if they do not. `worth` is what the labels say that the log loss rises by."""
 
-    change: float
+    divergence: float
     unaided: float
-    evidence: float
-    unaided_evidence: float
+    worth: float
+    unaided_worth: float
 
 
 class Surgeon:
@@ -40,12 +40,14 @@ class Surgeon:
         self._slope = slope / self._scales
         self._corrections = self._inverse @ self._slope
 
-    def price(self, columns: Sequence[int]) -> Price:
+    def impact(self, columns: Sequence[int]) -> Impact:
         block = [self._position[column] for column in columns]
         scales, corrections, square = self._scales[block], self._corrections[block], np.ix_(block, block)
         shift = scales / self._inverse[square][0] if len(block) == 1 else np.linalg.solve(self._inverse[square], scales)
-        change, unaided = float(scales @ shift) / 2, float(scales @ self._correlation[square] @ scales) / 2
-        return Price(change, unaided, change + float(corrections @ shift), unaided + float(scales @ self._slope[block]))
+        divergence, unaided = float(scales @ shift) / 2, float(scales @ self._correlation[square] @ scales) / 2
+        return Impact(
+            divergence, unaided, divergence + float(corrections @ shift), unaided + float(scales @ self._slope[block])
+        )
 
     def remove(self, columns: Sequence[int]) -> None:
         """Close columns and rescale the rest, so that the twin of a closed copy now carries both shares."""

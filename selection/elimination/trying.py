@@ -58,21 +58,21 @@ class Trying:
         products = gram.double().cpu().numpy()
         shift = columns[..., 2:] @ logits.new_tensor(best_scales(products[1:, 1:], products[1:, 0])) - columns[..., 1]
 
-        divergence = F.softplus((before + shift).double()) - F.softplus(before.double()) - chances * shift.double()
+        by_row = F.softplus((before + shift).double()) - F.softplus(before.double()) - chances * shift.double()
         tasks = zip(columns[..., 0].T, shift.T, weights.T, strict=True)
-        falls = divergence.new_tensor(
+        falls = by_row.new_tensor(
             [
                 expected_auc(old, old.sigmoid(), own) - expected_auc(old + by, old.sigmoid(), own)
                 for old, by, own in tasks
             ]
         )
         weight = weights.double().sum(0)
-        totals = torch.stack([(weights * divergence).sum(0), falls * weight, weight])
+        totals = torch.stack([(weights * by_row).sum(0), falls * weight, weight])
         sum_over_ranks([totals])
-        change = float(totals[0].sum() / totals[2, 0]) / free
-        if not math.isfinite(change):
+        divergence = float(totals[0].sum() / totals[2, 0]) / free
+        if not math.isfinite(divergence):
             raise not_finite()
-        return max(change, 0.0), float((totals[1] / totals[2]).nan_to_num().max()) / math.sqrt(free)
+        return max(divergence, 0.0), float((totals[1] / totals[2]).nan_to_num().max()) / math.sqrt(free)
 
     def _centred(self, columns: torch.Tensor, curvature: torch.Tensor) -> tuple[torch.Tensor, float]:
         """Without what lies between groups, if there are any; and the share of the variance that this keeps."""

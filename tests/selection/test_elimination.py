@@ -11,7 +11,7 @@ from fieldcut.selection.costs import Costs, Move
 from fieldcut.selection.curve import Search, Step
 from fieldcut.selection.elimination.counted import Counted, EffectMoments, lasting_shares
 from fieldcut.selection.elimination.overlap import overlaps
-from fieldcut.selection.elimination.pairs import pair_gains
+from fieldcut.selection.elimination.pairs import pair_worths
 from fieldcut.selection.elimination.schedule import Elimination
 from fieldcut.selection.rows import Rows
 from fieldcut.selection.selector import Probe
@@ -40,7 +40,7 @@ def probe_of(ids, chances, head=lambda pooled: pooled.values().sum(dim=1) * 0):
 def test_an_unlearned_pair_is_found_at_about_its_worth_and_copies_are_not_pairs(ids):
     together = torch.where(ids["left"] % 2 == ids["right"] % 2, 0.15, -0.15)
     probe, _ = probe_of(ids, 0.5 + together + (ids["gender"] - 0.5) * 0.2)
-    assert pair_gains([probe.rows]) == {("left", "right"): pytest.approx(0.04, abs=0.015)}
+    assert pair_worths([probe.rows]) == {("left", "right"): pytest.approx(0.04, abs=0.015)}
 
 
 def test_overlaps_say_how_nearly_a_determined_field_is_a_copy(ids):
@@ -82,7 +82,7 @@ def test_fields_that_went_together_share_their_loss():
 def test_fields_that_depend_on_each_other_are_no_pair_for_their_separate_effects(ids):
     near = torch.where(torch.rand(ROWS) < 0.25, ids["left"], ids["right"])
     chances = (2.5 * (ids["left"] == 0) + 2.5 * (near == 1) - 2).sigmoid()
-    assert not pair_gains([probe_of({"left": ids["left"], "near": near}, chances)[0].rows])
+    assert not pair_worths([probe_of({"left": ids["left"], "near": near}, chances)[0].rows])
 
 
 def test_counts_tell_a_weak_field_from_noise_and_one_that_lasts_from_one_that_does_not():

@@ -5,7 +5,9 @@ import pyarrow as pa
 import pytest
 
 from fieldcut.configs.compose import compose_job
+from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.clicks.folds import Folds
+from fieldcut.pipeline.clicks.results import tolerance_of
 from tests.helpers import splits_of, stored, write
 
 ROWS = 6000
@@ -34,7 +36,8 @@ def folds_of(prepared, world):
     def folds_of(*keys):
         keys = ("data.weight=weight", *keys)
         dataset = prepared(None, *(key for key in keys if key.startswith("data.")))
-        return Folds(dataset, compose_job("select", ["budget.tolerance=0.01", *keys]), world)
+        job = compose_job("select", ["budget.tolerance=0.01", *keys])
+        return Folds(dataset, job.data, job.verdict, tolerance_of(job.budget), Cache(), world)
 
     return folds_of
 
