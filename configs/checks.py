@@ -58,6 +58,6 @@ def added(default: Any = None) -> Any:
 
 
 def added_values(*settings: Any) -> list[tuple[str, Any]]:
-    """Those of such keys that are set."""
+    """The keys that were added after format version 1 and are set, with their values."""
     keys = ((key.name, each) for each in settings for key in dataclasses.fields(each) if not key.repr)
     return [(name, getattr(each, name)) for name, each in keys if getattr(each, name) is not None]

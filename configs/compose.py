@@ -97,7 +97,7 @@ def _search_path() -> list[str]:
 
 @functools.cache
 def _register(kind: str, *groups: str) -> None:
-    """Only what one kind of job can use, since storing them all takes longer than composing."""
+    """Give Hydra the config groups of one kind of job. Storing them all would take longer than composing."""
     store = ConfigStore.instance()
     store.store(kind, JOBS[kind])
     store.store("any", DataSettings, group="data")

@@ -129,7 +129,7 @@ class DataSettings:
 
     @property
     def labels(self) -> list[str]:
-        """One for each task."""
+        """The label columns, one for each task."""
         return list(map(str, self.label if isinstance(self.label, list) else [self.label]))
 
     def locations(self) -> dict[str, str]:

@@ -33,7 +33,7 @@ class DCN(CrossAndDeep):
 
 
 class _Cross(VectorCrossNet):
-    """TorchRec's layer and weights. Its own `forward` takes a matrix product per row, and fails in bf16 on a CPU."""
+    """TorchRec's cross network, whose own `forward` takes a matrix product per row and fails in bf16 on a CPU."""
 
     # Each layer multiplies by a sum over all columns, which at full size swamps the perceptron.
     GAIN = 0.2

@@ -41,7 +41,7 @@ class FieldTower(Tower):
 
 
 class FieldDropout(nn.Module):
-    """Each row gets one of a fixed set of masks, at random."""
+    """Dropout on pooled embeddings. Each row gets one of a fixed set of masks, at random."""
 
     def __init__(self, fields: Fields, rate: float) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class FieldDropout(nn.Module):
 
 
 def _masks(fields: Fields, rate: float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Every column is dropped by the same number of masks."""
+    """The masks that rows choose from. Every column is dropped by the same number of masks."""
     dropped = round(rate * _MASKS)
     kept = draws_by_field(fields, _MASKS, 0).argsort(0) >= dropped
     return (kept / (1 - dropped / _MASKS)).to(device, dtype).contiguous()

@@ -30,7 +30,10 @@ class WideAndDeep(nn.Module):
 
 
 class Stack(nn.Module):
-    """[rows, sum of widths] to [rows, `fields`, `width`]. Narrower fields are padded with zeros."""
+    """Stacks pooled embeddings by field: [rows, sum of widths] to [rows, `fields`, `width`].
+
+    Narrower fields are padded with zeros.
+    """
 
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()

@@ -26,8 +26,11 @@ class Linear(nn.Linear):
 
 
 class Dropout(nn.Module):
-    """On a CPU, drawing a mask takes longer than the products around it. So there a mask is a stretch of one fixed
-    random sequence, from a random place."""
+    """Dropout that is quick on a CPU.
+
+    On a CPU, drawing a mask takes longer than the products around it. So there a mask is a stretch of one fixed random
+    sequence, from a random place.
+    """
 
     def __init__(self, rate: float) -> None:
         super().__init__()
@@ -58,7 +61,10 @@ class BatchNorm(nn.BatchNorm1d):
 
 
 class Logit(nn.Linear):
-    """[rows, width] to [rows]. Outside training it is in full precision, since rounded logits would tie."""
+    """The last layer, from [rows, width] to [rows].
+
+    Outside training it is in full precision, since rounded logits would tie.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__(width, 1)

@@ -14,7 +14,9 @@ from fieldcut.selection.tables import Cut, embedding_bytes
 
 @dataclass(frozen=True)
 class Budget:
-    """`limits` maps some of fields, memory (bytes), lookups and price to the most that is allowed.
+    """What a cut must keep to.
+
+    `limits` maps some of fields, memory (bytes), lookups and price to the most that is allowed.
 
     `shrinkable` maps each table that may lose rows to the row that stands in for the ids that it loses.
     Its later rows must be ordered from common to rare. `narrowable` tables may lose width.
@@ -81,7 +83,7 @@ class Budget:
         ]
 
     def permits(self, move: Move) -> bool:
-        """Of a search's halvings."""
+        """Whether the budget's rules allow one of a search's halvings."""
         return move.table in {"rows": self.shrinkable, "width": self.narrowable}.get(move.axis, ())
 
     def check(self, costs: Costs) -> None:

@@ -39,7 +39,10 @@ def _tables(model: nn.Module) -> dict[tuple[str, str], Any]:
 
 
 def _send_overlaps(name: str, source: Any, table: Any, targets: Sequence[Shard]) -> None:
-    """Each rank gets only what its own shards of `table` need, in bounded pieces. All go through them in one order."""
+    """Copy one table between two shardings.
+
+    Each rank gets only what its own shards of `table` need, in bounded pieces. All go through them in one order.
+    """
     rank, device = dist.get_rank(), "cuda" if dist.get_backend() == "nccl" else "cpu"
     held = local_shards(name, source)
     for (sender, given), (receiver, wanted) in itertools.product(_places(source), _places(table)):

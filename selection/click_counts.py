@@ -42,7 +42,10 @@ class Slots:
 
 @dataclass(frozen=True)
 class Effects:
-    """`by_slot` is [slots, tasks], and `variances` [fields, tasks]. They rest on as much as `rows` rows of weight 1."""
+    """Every id's estimated effect on the logit.
+
+    `by_slot` is [slots, tasks], and `variances` [fields, tasks]. They rest on as much as `rows` rows of weight 1.
+    """
 
     slots: Slots
     by_slot: torch.Tensor
@@ -68,7 +71,7 @@ class Effects:
 
 
 class ClickCounts:
-    """Every rank adds its own rows, and all get the same `effects`."""
+    """Counts each id's clicks. Every rank adds its own rows, and all get the same `effects`."""
 
     def __init__(self, ids: Mapping[str, int], tasks: int, device: torch.device) -> None:
         self._slots = Slots(ids, tasks, device)

@@ -27,7 +27,9 @@ class Move:
 
 @dataclass(frozen=True)
 class Costs:
-    """`lookups` is the mean number of ids per row (default 1). `prices` are in the user's own unit (default 0).
+    """What the full model's fields cost.
+
+    `lookups` is the mean number of ids per row (default 1). `prices` are in the user's own unit (default 0).
 
     `twins` maps a table to another that takes the same ids, and so loses the same rows and bits.
     `columns` are the fields that have no table.

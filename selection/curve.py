@@ -42,8 +42,11 @@ class Point:
 
 @dataclass(frozen=True)
 class Search:
-    """`rates` defines the cost that the steps were ordered by. `gates` holds each field's keep probability
-    at each of the training steps in `gate_steps`. `rejected` fields go under any budget."""
+    """A search's moves, in order.
+
+    `rates` defines the cost that the steps were ordered by. `gates` holds each field's keep probability at each of the
+    training steps in `gate_steps`. `rejected` fields go under any budget.
+    """
 
     steps: Sequence[Step]
     rates: Mapping[str, float]
@@ -138,7 +141,10 @@ class Search:
 
 
 def _with_roundings(steps: Sequence[Step], budget: Budget, costs: Costs) -> list[Step]:
-    """Rounding loses too little to measure, so it comes once the other moves have lost more than a standard error."""
+    """The steps with those that lower precision.
+
+    Rounding loses too little to measure, so it comes once the other moves have lost more than a standard error.
+    """
     rises = [0, *itertools.accumulate(step.worth for step in steps[:-1])]
     variances, lowest = [0, *itertools.accumulate(step.error**2 for step in steps[:-1])], min(rises)
     best = max(count for count, rise in enumerate(rises) if rise <= lowest + variances[count] ** 0.5)

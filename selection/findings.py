@@ -15,7 +15,9 @@ from fieldcut.selection.tables import Cut, embedding_bytes, table_diff
 
 @dataclass(frozen=True)
 class Pruned:
-    """`tables` are the user's own configs, less the dropped fields. `diff` says what changed, a line per table.
+    """A model's inputs after a cut.
+
+    `tables` are the user's own configs, less the dropped fields. `diff` says what changed, a line per table.
 
     `collections` holds them by each collection's path, and `dense` the kept columns by their module's.
     """
@@ -41,7 +43,7 @@ class Inputs:
 
     @property
     def tables(self) -> list[Any]:
-        """With the collection's path before the name of any table that has a namesake."""
+        """All the table configs, with the collection's path before the name of any table that has a namesake."""
         uses = Counter(table.name for tables in self.collections.values() for table in tables)
         return [
             dataclasses.replace(table, name=f"{path}/{table.name}" if uses[table.name] > 1 else table.name)
@@ -61,7 +63,7 @@ class Curve:
 
     @property
     def points(self) -> list[Point]:
-        """From the full model down to one field, each with its cost and its estimated loss of AUC."""
+        """The curve from the full model down to one field, each with its cost and its estimated loss of AUC."""
         return self.search.curve(self.costs)
 
     @property

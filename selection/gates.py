@@ -15,7 +15,10 @@ class FieldGates:
         self._owners: dict[tuple[tuple[str, ...], tuple[int, ...]], torch.Tensor] = {}
 
     def __call__(self, pooled: KeyedTensor, gates: torch.Tensor) -> KeyedTensor:
-        """`gates` is [rows, fields] or [1, fields], in the order of the fields given at construction."""
+        """The gated embeddings.
+
+        `gates` is [rows, fields] or [1, fields], in the order of the fields given at construction.
+        """
         values, widths = pooled.values(), pooled.length_per_key()
         if len(set(widths)) > 1:
             return with_values(pooled, values * self.per_column(pooled, gates.to(values.dtype)))
@@ -23,11 +26,11 @@ class FieldGates:
         return with_values(pooled, (values.unflatten(1, (len(widths), widths[0])) * scales.unsqueeze(2)).flatten(1))
 
     def per_column(self, pooled: KeyedTensor, per_field: torch.Tensor) -> torch.Tensor:
-        """[rows, fields] spread out over the columns that each field has in the pooled tensor."""
+        """Values of [rows, fields] spread out over the columns that each field has in the pooled tensor."""
         return per_field.index_select(1, self._owners_of(pooled, pooled.length_per_key()))
 
     def per_field(self, pooled: KeyedTensor, per_column: torch.Tensor) -> torch.Tensor:
-        """[rows, columns] added up by field."""
+        """Values of [rows, columns] added up by field."""
         owners = self.per_column(pooled, torch.arange(len(self.index), device=per_column.device)[None])[0]
         return per_column.new_zeros(len(per_column), len(self.index)).index_add_(1, owners, per_column)
 

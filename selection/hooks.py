@@ -59,7 +59,10 @@ class _Later(LazyGetItemMixin, LazyAwaitable):
 
 
 class HookedModel(Wiring):
-    """Only the collections that hold some of `fields` are gated. `dense` names columns, by their module's path."""
+    """A user's model with gates hooked into it.
+
+    Only the collections that hold some of `fields` are gated. `dense` names columns, by their module's path.
+    """
 
     def __init__(
         self,
@@ -243,7 +246,7 @@ class HookedModel(Wiring):
             return self._logits(self._model, batch).float().reshape(shape)
 
     def _on_device(self, batch: Any) -> Any:
-        """A train pipeline's batches start on the host."""
+        """A batch on the model's device. A train pipeline's batches start on the host."""
         if self._pipeline and isinstance(batch, Pipelineable):
             return batch.to(self._pipeline._device, non_blocking=False)
         return batch

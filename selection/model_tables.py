@@ -18,10 +18,10 @@ def unwrapped(model: nn.Module) -> Any:
 
 
 def collections_of(model: nn.Module) -> dict[str, Any]:
-    """By their paths within the user's own module."""
+    """A model's embedding collections, by their paths within the user's own module."""
     return {path: each for path, each in unwrapped(model).named_modules() if isinstance(each, POOLED + _SEQUENCES)}
 
 
 def configs_of(collection: Any) -> list[Any]:
-    """Sharded collections have no public way to ask."""
+    """A collection's table configs. Sharded collections have no public way to ask."""
     return list(collection._embedding_bag_configs if isinstance(collection, POOLED) else collection._embedding_configs)

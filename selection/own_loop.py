@@ -80,7 +80,7 @@ class FieldSearch:
         seed: int,
         **options: Any,
     ) -> "FieldSearch":
-        """For a model that calls its gates itself, as a step that is replayed without Python must.
+        """A search for a model that calls its gates itself, as a step that is replayed without Python must.
 
         `more_validation` is read once, along with `training`, and not held.
         """
@@ -126,7 +126,10 @@ class FieldSearch:
         wiring.hand_back()
 
     def step(self, batch: Any = None, averaged: Averaged = nullcontext) -> None:
-        """With a train pipeline, no batch is needed. Within `averaged()`, the model may hold averaged weights."""
+        """Call this after each training step.
+
+        With a train pipeline, no batch is needed. Within `averaged()`, the model may hold averaged weights.
+        """
         if rows := self._wiring.trained(batch, self.selector.observes):
             self.selector.observe(rows)
         with averaged() if self.selector.wants_averaged_weights else nullcontext():

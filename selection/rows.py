@@ -30,7 +30,9 @@ class Groups:
 
 @dataclass(frozen=True)
 class Rows:
-    """`labels` and `weights` are [rows, tasks], and a missing label has weight 0. `features` may end in filler rows.
+    """A batch of labelled rows.
+
+    `labels` and `weights` are [rows, tasks], and a missing label has weight 0. `features` may end in filler rows.
 
     `keys` number the rows. If they are a row's own, its gates do not depend on the rank that it lands on.
     With `groups`, only the order of the rows within each one matters.
@@ -43,7 +45,7 @@ class Rows:
     groups: Groups | None = None
 
     def scaled(self, factors: torch.Tensor) -> "Rows":
-        """With each task's weights multiplied by its factor."""
+        """These rows, with each task's weights multiplied by its factor."""
         return replace(self, weights=self.weights * factors)
 
     def items(self) -> Items:

@@ -124,7 +124,10 @@ class Selector(ABC):
         return features
 
     def gate(self, pooled: KeyedTensor, row_keys: torch.Tensor | None = None) -> KeyedTensor:
-        """Pass each row's own number as `row_keys` to make the search independent of the number of ranks."""
+        """The gated embeddings of a training batch.
+
+        Pass each row's own number as `row_keys` to make the search independent of the number of ranks.
+        """
         return self.gates(pooled, self.gate_values(self.row_keys(len(pooled.values()), row_keys)).detach())
 
     def after_step(self, probes: Sequence[Probe]) -> None:
@@ -141,7 +144,10 @@ class Selector(ABC):
         return Search(steps, self.rates, list(self._history), gates, self.rejected())
 
     def state_dict(self) -> dict[str, Any]:
-        """For `torch.save`. Every rank must ask for it, and any rank's answer restores them all."""
+        """The selector's state, for `torch.save`.
+
+        Every rank must ask for it, and any rank's answer restores them all.
+        """
         given = ("costs", "budget", "device", "gates", "effects")
         return {name: value for name, value in vars(self).items() if name not in given}
 

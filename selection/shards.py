@@ -9,7 +9,7 @@ from torch import nn
 
 @dataclass(frozen=True)
 class Shard:
-    """Every rank holds the same shard of a `replicated` table."""
+    """A block of one table's rows and columns. Every rank holds the same shard of a `replicated` table."""
 
     table: str
     first_row: int
@@ -18,7 +18,7 @@ class Shard:
     replicated: bool = False
 
     def copy_from(self, other: "Shard") -> None:
-        """Only where the two overlap."""
+        """Copy another shard's values, where the two overlap."""
         self._within(other).copy_(other._within(self))
 
     def _within(self, other: "Shard") -> torch.Tensor:

@@ -4,12 +4,12 @@ BITS = {"FP32": 32, "FP16": 16, "BF16": 16, "INT8": 8, "UINT8": 8, "INT4": 4, "I
 
 
 def padded_width(width: int) -> int:
-    """Fused and quantised tables need a width divisible by 4."""
+    """The width that a table is built with. Fused and quantised tables need a width divisible by 4."""
     return -(-width // 4) * 4
 
 
 def row_size(width: int, data_type: str) -> int:
-    """A row of integers also has a scale and a bias, of two bytes each."""
+    """The bytes of one row. A row of integers also has a scale and a bias, of two bytes each."""
     return padded_width(width) * BITS[data_type] // 8 + 4 * (BITS[data_type] <= 8)
 
 

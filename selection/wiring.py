@@ -10,11 +10,11 @@ from fieldcut.selection.selector import Probe, Selector
 class Wiring(ABC):
     @abstractmethod
     def probe(self, batch: Any) -> Probe:
-        """Of a validation batch."""
+        """A validation batch as a `Probe`."""
 
     @abstractmethod
     def rows(self, batch: Any) -> Rows:
-        """Of a batch of training rows."""
+        """A batch of training rows as `Rows`."""
 
     @abstractmethod
     def connect(self, selector: Selector | None) -> None:

@@ -45,7 +45,7 @@ class Architecture:
 
     @classmethod
     def chain(cls, lengths: torch.Tensor, n: int, op: int) -> "Architecture":
-        """From the oldest item to the newest."""
+        """An expression that joins a history's items, from the oldest to the newest."""
         steps, first = torch.arange(n - 1, device=lengths.device), (n - lengths)[:, None]
         item, so_far = (first + steps + 1).clamp(max=n - 1), torch.where(steps == 0, first, n + steps - 1)
         operands = torch.stack([item, so_far], 2).sort(2).values
@@ -53,7 +53,7 @@ class Architecture:
 
     @classmethod
     def random(cls, present: torch.Tensor) -> "Architecture":
-        """Every sequence of decisions is equally likely."""
+        """A random expression for each row. Every sequence of decisions is equally likely."""
         (rows, n), device = present.shape, present.device
         unused = torch.cat([present, present.new_zeros(rows, n - 1)], 1)
         operands = torch.empty(rows, n - 1, 2, dtype=torch.long, device=device)

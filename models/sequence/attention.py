@@ -9,7 +9,10 @@ from fieldcut.models.layers import Dropout
 
 
 class Encoder(nn.Module):
-    """[rows, n, width] to the last position's output, [rows, width]. `visible` is [rows, n or 1, n]."""
+    """A Transformer encoder, from [rows, n, width] to the last position's output, [rows, width].
+
+    `visible` is [rows, n or 1, n].
+    """
 
     def __init__(self, width: int, blocks: int, heads: int, dropout: float) -> None:
         super().__init__()

@@ -40,7 +40,7 @@ class TwoLayers(nn.Module):
 
 
 class Child(nn.Module, ABC):
-    """`truth` is the frozen anchor for TRUE."""
+    """The logic modules that evaluate a tree. `truth` is the frozen anchor for TRUE."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class Child(nn.Module, ABC):
         return inner_products(queries, keys)
 
     def scoring_vectors(self, queries: torch.Tensor, candidates: torch.Tensor) -> list[torch.Tensor]:
-        """Those that the modules make in scoring, which the laws of logic apply to as well."""
+        """The vectors that the modules make in scoring, which the laws of logic apply to as well."""
         return []
 
     def evaluate(

@@ -36,7 +36,9 @@ class _Conjunction(nn.Module):
 
 
 class Clauses(SequenceModel):
-    """`clauses` is `learned`, for the controller's split, or a rule. `slices` is the size of the training's ensemble.
+    """The default next-item model, which scores by an OR of AND clauses.
+
+    `clauses` is `learned`, for the controller's split, or a rule. `slices` is the size of the training's ensemble.
 
     A row's query holds each clause's vector and a constant: the log of its share, less that of its normaliser.
     A small network guesses that normaliser, so scoring a few candidates needs no pass over the catalogue.
@@ -89,14 +91,14 @@ class Clauses(SequenceModel):
         return F.pad(items, (0, 1), value=1)
 
     def clause_scores(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        """[rows, clauses, candidates]: about the log of the chance that each clause gives to each candidate."""
+        """About the log of the chance that each clause gives each candidate: [rows, clauses, candidates]."""
         queries = queries.unflatten(1, (queries.shape[1] // keys.shape[-1], keys.shape[-1]))
         if keys.dim() == 2:
             return linear(queries.flatten(0, 1), keys).unflatten(0, queries.shape[:2])
         return queries @ keys.mT
 
     def scores(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        """On the scale of an ensemble's summed scores, as every model's are."""
+        """The OR of the clauses' scores, on the scale of an ensemble's summed scores, as every model's are."""
         # Far quicker than `logsumexp`, and the logs of chances lie well within these bounds.
         chances = self.clause_scores(queries, keys).clamp_(-_MAX_LOGIT, _MAX_LOGIT).exp_()
         return chances.sum(1).log_().mul_(self._slices)

@@ -39,7 +39,9 @@ class _Step:
 
 
 class Controller(nn.Module):
-    """It reads the child's item embeddings, without changing them; or, if not `adaptive`, only their positions.
+    """An LSTM that writes a tree for each history.
+
+    It reads the child's item embeddings, without changing them; or, if not `adaptive`, only their positions.
 
     Learned logits lie within `squash` of 0. The search starts near a plain chain from the oldest item to the newest:
     its operands' logits are raised by `chain_bias`, and those of NOT are lowered by `not_bias`.
@@ -61,7 +63,7 @@ class Controller(nn.Module):
                 nn.init.uniform_(parameter, -0.1, 0.1)
 
     def decode(self, history: History, sample: bool) -> Architecture:
-        """Without `sample`, every decision is the likeliest one."""
+        """Write an expression for each history. Without `sample`, every decision is the likeliest one."""
         return self._run(history, sample, None)[0]
 
     def explore(

@@ -11,7 +11,7 @@ _MAX_SCORE = 70.0
 
 
 def pairwise_loss(scores: torch.Tensor) -> torch.Tensor:
-    """`scores` is [rows, 2]: the target, then a negative."""
+    """The loss of ranking a negative above the target. `scores` is [rows, 2]: the target, then a negative."""
     return F.softplus(scores[:, 1] - scores[:, 0])
 
 

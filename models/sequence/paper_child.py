@@ -41,7 +41,7 @@ class PaperChild(Child):
         return F.linear(items, self.binary.first.weight[self._or_units, self._width :])
 
     def clauses(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        """[rows, candidates, width]"""
+        """The vector of (not premise) or candidate: [rows, candidates, width]."""
         hidden = self.binary.dropout(F.leaky_relu_(queries[:, None] + keys))
         return F.linear(hidden, self.binary.second.weight[:, self._or_units], self.binary.biases[OR])
 

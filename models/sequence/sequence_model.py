@@ -14,7 +14,9 @@ from fieldcut.models.sequence.losses import Softmax
 
 @dataclass(frozen=True)
 class History:
-    """`items` is [rows, n, width], oldest first. A row of fewer than n items starts with zeros.
+    """A batch of embedded histories.
+
+    `items` is [rows, n, width], oldest first. A row of fewer than n items starts with zeros.
 
     `disliked`, [rows, n], marks the items that the user rated low, if the log has ratings.
     """
@@ -29,7 +31,7 @@ class History:
 
     @cached_property
     def present(self) -> torch.Tensor:
-        """[rows, n]"""
+        """Marks the places that hold an item, [rows, n]."""
         return torch.arange(self.items.shape[1], 0, -1, device=self.lengths.device) <= self.lengths[:, None]
 
     @cached_property
@@ -62,15 +64,15 @@ class SequenceModel(nn.Module):
         return items
 
     def scores(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        """[rows, candidates], for keys that all rows share, [candidates, width], or each row's own."""
+        """The scores, [rows, candidates], of keys that all rows share, [candidates, width], or of each row's own."""
         return inner_products(queries, keys)
 
     def queries_and_penalty(self, history: History, candidates: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """For training. The penalty is added to the batch's summed loss."""
+        """The queries for training, and a penalty to add to the batch's summed loss."""
         return self(history), history.items.new_zeros(())
 
     def softmax_losses(self, history: History, softmax: Softmax) -> tuple[torch.Tensor, torch.Tensor]:
-        """One for each row, and the penalty."""
+        """The softmax loss of each row, and the penalty."""
         queries, penalty = self.queries_and_penalty(history, softmax.targets[:, None])
         return -softmax(queries)[0].mean(1), penalty
 
@@ -87,6 +89,6 @@ class Events(nn.Module):
         return self.dropout(self.norm(history.items + self.positions)) * history.present[:, :, None]
 
     def at(self, history: History, slots: torch.Tensor) -> torch.Tensor:
-        """Only those at these places among rows x n."""
+        """The encodings at these places among rows x n."""
         items = history.items.flatten(0, 1).index_select(0, slots)
         return self.dropout(self.norm(items + self.positions.index_select(0, slots % len(self.positions))))

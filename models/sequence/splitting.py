@@ -16,7 +16,9 @@ _SIMILAR, _UNUSABLE = 0.3, -1e4
 
 @dataclass(frozen=True)
 class Split:
-    """`members`, [rows, clauses, n], marks each clause's items. Clauses go by their newest item, newest first.
+    """How each history is split into clauses.
+
+    `members`, [rows, clauses, n], marks each clause's items. Clauses go by their newest item, newest first.
 
     The rest are [rows, n]. `numbers` count each item's clause from 1, and `heads` is the place of its newest item.
     `negated` marks the items under a NOT.
@@ -29,7 +31,10 @@ class Split:
 
     @classmethod
     def of(cls, history: History, parents: torch.Tensor, wants_to_open: torch.Tensor, most: int) -> "Split":
-        """`parents` are the places of newer items. Of those that want to, the newest `most` open a clause."""
+        """Build a split from each item's choice.
+
+        `parents` are the places of newer items. Of those that want to, the newest `most` open a clause.
+        """
         present, places = history.present, torch.arange(parents.shape[1], device=parents.device)
         wanted = (wants_to_open | (places == len(places) - 1)) & present
         numbers = wanted.flip(1).cumsum(1).flip(1)
@@ -40,7 +45,7 @@ class Split:
         return cls(clauses[:, None] == places[:most, None] + 1, clauses, heads, history.disliked)
 
     def places(self) -> list[list[list[int]]]:
-        """For each row, those of each clause that has any."""
+        """For each row, the places of the items of each clause that has any."""
         return [
             [[n for n, holds in enumerate(own) if holds] for own in row if any(own)] for row in self.members.tolist()
         ]
@@ -57,7 +62,7 @@ class Split:
 
 
 def split_by_rule(history: History, rule: str) -> Split:
-    """`similarity`, `random`, `items` for a clause each, or `one` clause for them all."""
+    """Split by a rule: `similarity`, `random`, `items` for a clause each, or `one` clause for them all."""
     (rows, n), device = history.present.shape, history.lengths.device
     if rule == "similarity":
         best, parents = _among_newer(_cosines(history)).max(2)
@@ -86,7 +91,7 @@ class SplitController(nn.Module):
             nn.init.zeros_(parameter)
 
     def decode(self, history: History, sample: bool) -> Split:
-        """Without `sample`, every decision is the likeliest one."""
+        """Split each history. Without `sample`, every decision is the likeliest one."""
         return self._choose(history, self._logits(history), sample)[0]
 
     def explore(self, history: History) -> tuple[Split, torch.Tensor, torch.Tensor]:
@@ -97,7 +102,7 @@ class SplitController(nn.Module):
         return split, (chosen * history.present).sum(1), (entropy * history.present).sum(1)
 
     def _logits(self, history: History) -> torch.Tensor:
-        """[rows, n, n + 1]: for following each newer item, and for opening a clause."""
+        """Each item's logits, [rows, n, n + 1]: for following each newer item, and for opening a clause."""
         nodes = (
             self.items(F.rms_norm(history.items.detach().float(), history.items.shape[2:])) + self.positions
         ).tanh()
@@ -119,5 +124,5 @@ def _cosines(history: History) -> torch.Tensor:
 
 
 def _among_newer(pairs: torch.Tensor) -> torch.Tensor:
-    """[rows, n, n], where each item can only point at a newer one."""
+    """Mask pairs of items, [rows, n, n], so that each item can only point at a newer one."""
     return pairs.triu(1) + pairs.new_full(pairs.shape[1:], _UNUSABLE).tril()

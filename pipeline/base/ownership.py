@@ -32,7 +32,9 @@ _BLOCK_BYTES = 2**22
 
 @dataclass(frozen=True)
 class Seal:
-    """`place` stands for the output, and `name` is a file's path within it.
+    """The proof of origin that an output file carries.
+
+    `place` stands for the output, and `name` is a file's path within it.
 
     `input` stands for the job's `input=`, and `sources` for the files whose rows these are.
     """
@@ -57,7 +59,7 @@ def sealed_parquet(location: Location, schema: pa.Schema, seal: Seal) -> Iterato
 
 
 def place_of(output: Location) -> str:
-    """A copy of an output lies in another place, and is the user's."""
+    """What identifies an output by where it lies. A copy of an output lies in another place, and is the user's."""
     return digest(output.resolved())
 
 
@@ -90,7 +92,10 @@ def replaced_parts(output: Location, parts: Collection[Seal]) -> list[str]:
 
 
 def publish_parts(staged: Location, output: Location, parts: Collection[Seal], summary: dict[str, Any]) -> None:
-    """The folder has no `_SUCCESS` while it changes. A new one on a disk appears whole."""
+    """Move finished parts into the output folder.
+
+    The folder has no `_SUCCESS` while it changes. A new one on a disk appears whole.
+    """
     names, replaced = [part.name for part in parts], replaced_parts(output, parts)
     if not output.scheme and not output.exists():
         save_document(staged / SUCCESS, summary | {"parts": names})
@@ -181,7 +186,10 @@ class _Summing(io.RawIOBase):
 
 
 def _seal_of(location: Location, wanted: Seal, whole: bool) -> Seal | None:
-    """None unless the wanted command wrote the file to this place and name; and if `whole`, just as it is."""
+    """A file's seal.
+
+    None unless the wanted command wrote the file to this place and name; and if `whole`, just as it is.
+    """
     try:
         with location.open() as file:
             reader = pq.ParquetFile(file)

@@ -24,7 +24,10 @@ CONTENT_KEY = "rows-"
 
 
 class RunFolder:
-    """Nothing is written before `claimed`, so a job that fails its checks can be mended and run to the same place."""
+    """A job's output folder.
+
+    Nothing is written before `claimed`, so a job that fails its checks can be mended and run to the same place.
+    """
 
     def __init__(self, command: str, job: Job, out: str | None, world: Ranks) -> None:
         self._world, self._free_keys = world, (*job.free_keys, "data_key", "data.pattern")
@@ -82,13 +85,13 @@ class RunFolder:
 
 
 def copy_folder(source: Location, target: Location, last: str) -> None:
-    """The file named `last`, which marks the folder as whole, is copied last."""
+    """Copy all of a folder's files. The file named `last`, which marks the folder as whole, is copied last."""
     for info in sorted(source.files(), key=lambda info: info.base_name == last):
         source.at(info.path).copy_to(target / source.name_of(info))
 
 
 def _fresh_name(command: str) -> Location:
-    """A scheduler's retry must come back to the same folder."""
+    """A run folder for a job that names none. A scheduler's retry must come back to the same folder."""
     if job := os.environ.get(JOB_VARIABLE):
         return Location.of(f"runs/{command}-{job}")
     name = f"runs/{command}-{time.strftime('%Y%m%d-%H%M%S')}"

@@ -95,7 +95,7 @@ class Location:
         return [str(path.relative_to(self.path)) for path in paths if not path.exists()]
 
     def delete(self) -> None:
-        """A file, or a folder with all that it holds. It need not exist."""
+        """Delete a file, or a folder with all that it holds. It need not exist."""
         if self.is_folder():
             self.filesystem.delete_dir(self.path)
         elif self.exists():
@@ -107,12 +107,12 @@ class Location:
             self.filesystem.delete_dir(self.path)
 
     def create(self) -> None:
-        """As a folder. An object store needs none."""
+        """Create it as a folder. An object store needs none."""
         if not self.scheme:
             self.filesystem.create_dir(self.path)
 
     def move_to(self, target: "Location") -> None:
-        """A file, within one disk or store."""
+        """Move a file, within one disk or store."""
         target.parent.create()
         if not self.scheme or self.info().size <= _MAX_COPY_BYTES:
             return self.filesystem.move(self.path, target.path)

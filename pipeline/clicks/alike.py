@@ -19,13 +19,16 @@ _FREQUENT = 50
 
 
 def splits_are_alike(dataset: Dataset, min_count: int) -> bool:
-    """Each column must have the same values and clicks in all of them. That fails for later days and other users."""
+    """Whether the splits look like random draws from one population.
+
+    Each column must have the same values and clicks in all of them. That fails for later days and other users.
+    """
     chances = list(_chances(dataset, min_count))
     return min(chances) * len(chances) > _FALSE_ALARM and not has_copies(dataset.folder, dataset.splits)
 
 
 def _chances(dataset: Dataset, min_count: int) -> Iterator[float]:
-    """For each column, that splits drawn at random would differ as much."""
+    """For each column, the chance that splits drawn at random would differ as much."""
     sizes = {FIELD + name: min(table.num_embeddings, _MOST_IDS) for name, table in dataset.schema.table_of.items()}
     sizes |= dict.fromkeys({"day", "group"}.intersection(dataset.extras), _HASHED_VALUES)
     counts = {column: np.zeros((len(SPLITS), size + 1, 2), np.int64) for column, size in sizes.items()}
@@ -41,7 +44,7 @@ def _chances(dataset: Dataset, min_count: int) -> Iterator[float]:
 
 
 def _first_ids(rows: pa.Table, column: str, size: int) -> Array:
-    """One for each row. An empty bag has `size`."""
+    """The first id of each row. An empty bag has `size`."""
     if not column.startswith(FIELD):
         return rows[column].to_numpy() % size
     bags = Bags.of(rows[column], size)
@@ -49,7 +52,10 @@ def _first_ids(rows: pa.Table, column: str, size: int) -> Array:
 
 
 def _cells(counts: Array, unseen: int | None, min_count: int) -> Array:
-    """[splits, ids, classes] to [splits, cells]. A rare id is known to a row if enough other training rows have it."""
+    """Pool counts into cells, from [splits, ids, classes] to [splits, cells].
+
+    A rare id is known to a row if enough other training rows have it.
+    """
     others = counts[0].sum(axis=1) - np.array([1, 0, 0])[:, None]
     known, frequent = others >= min_count, counts.sum(axis=0) >= _FREQUENT
     if unseen is not None:
@@ -59,7 +65,7 @@ def _cells(counts: Array, unseen: int | None, min_count: int) -> Array:
 
 
 def _chance_of(cells: Array) -> float:
-    """By Pearson's test."""
+    """The p-value of Pearson's test that all the splits fill the cells alike."""
     cells = cells[:, cells.sum(axis=0) >= _FREQUENT]
     if cells.shape[1] < 2 or not cells.any(axis=1).all():
         return 1.0

@@ -18,7 +18,7 @@ from fieldcut.selection.tables import Cut, embedding_bytes
 
 
 def full_schema(dataset: Dataset, settings: FieldRules, model: ModelSettings) -> Schema:
-    """That of the full model, which lacks the banned fields and has no leak."""
+    """The schema of the full model, which lacks the banned fields and has no leak."""
     check_fields(dataset.schema, {"budget.ban": settings.ban, "budget.allow": settings.allow})
     settings.check_groups("group" in dataset.extras)
     allowed = tuple(name for name in dataset.schema.fields if name not in settings.ban)
@@ -55,7 +55,7 @@ def plan_budget(dataset: Dataset, settings: BudgetSettings, model: ModelSettings
 
 
 def check_fields(schema: Schema, named: Mapping[str, Sequence[str]], banned: Collection[str] = ()) -> None:
-    """`named` holds the fields that each key names."""
+    """Refuse a name that is no field. `named` holds the fields that each key names."""
     for key, names in named.items():
         for name in names:
             if name not in schema.fields:

@@ -11,7 +11,7 @@ from fieldcut.selection.judging.looks import Look
 
 
 def try_cut(retraining: Retraining, looks: Sequence[Look], banned: list[str]) -> dict[str, Any]:
-    """Its parts of `result.json`. The first seed's pruned model becomes the run's `model/`."""
+    """Judge a cut, and return its parts of `result.json`. The first seed's pruned model becomes the run's `model/`."""
     dataset, full, pruned, tolerance = (
         retraining.trials.dataset,
         retraining.full,

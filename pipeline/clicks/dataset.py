@@ -17,9 +17,12 @@ MANIFEST = "dataset.json"
 
 @dataclass(frozen=True)
 class Dataset:
-    """`key` changes with the input and the settings. `reading` holds the settings that raw rows are read with,
-    `inferred` every column's field settings, and `extras` the encoded columns beside fields, label and weight.
-    `test_reused` says that a test file is also a validation file."""
+    """Prepared data in a folder.
+
+    `key` changes with the input and the settings. `reading` holds the settings that raw rows are read with, `inferred`
+    every column's field settings, and `extras` the encoded columns beside fields, label and weight. `test_reused` says
+    that a test file is also a validation file.
+    """
 
     folder: Location
     schema: Schema
@@ -44,7 +47,7 @@ class Dataset:
 
     @property
     def labels(self) -> list[str]:
-        """One for each task."""
+        """The label columns, one for each task."""
         return [task.label for task in self.splits["train"].tasks]
 
     def save(self) -> None:
@@ -78,7 +81,7 @@ class Dataset:
         return schema.weighted or any(name in schema.fields for names in gaps for name in names)
 
     def click_rates(self, split: str) -> list[float]:
-        """One for each task: weighted, and corrected for downsampling."""
+        """Each task's click rate in a split: weighted, and corrected for downsampling."""
         return [task.rate(self.negative_weights[split]) for task in self.splits[split].tasks]
 
     def expected(self, schema: Schema) -> dict[str, dict[str, float | None]]:
@@ -118,7 +121,10 @@ def _split(stored: dict[str, Any], label: str) -> EncodedSplit:
 
 
 def _unseen_share(name: str, profile: FieldProfile, whole: Schema, cut: Schema) -> float | None:
-    """A shrunk table no longer knows its rarer values."""
+    """The share of a field's values that a cut's table has not seen.
+
+    A shrunk table no longer knows its rarer values.
+    """
     table = whole.table_of[name].name
     if profile.unseen_share is None or table not in whole.vocabularies:
         return None

@@ -17,7 +17,10 @@ _ROWS = 200_000
 
 
 def demo_rows(rows: int = _ROWS, seed: int = 0) -> pa.Table:
-    """`device` and `ad_format` help only together. `site_domain` renames `site`, and `ad` determines `advertiser`."""
+    """The demo's rows.
+
+    `device` and `ad_format` help only together. `site_domain` renames `site`, and `ad` determines `advertiser`.
+    """
     random = np.random.default_rng(seed)
     ad, site, device, ad_format = (random.integers(size, size=rows) for size in (120, 60, 4, 4))
     position, price = random.integers(1, 11, rows), random.lognormal(3, 1, rows).round(2)

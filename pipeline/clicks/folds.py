@@ -29,7 +29,7 @@ _AMPLE, _SCARCE, _USABLE = 0.04, 0.33, 2
 
 
 class Folds:
-    """`count` says how many there are, with the data's own split as the first.
+    """The folds of one data set. `count` says how many there are, with the data's own split as the first.
 
     `floor` is the margin that a verdict on that split has even between equal models, as a share of the tolerance.
     """
@@ -57,17 +57,20 @@ class Folds:
 
     @property
     def count_after_search(self) -> int:
-        """Of those that a new search should keep away from. It gives up rows only for a usable interval."""
+        """The number of folds that a new search should keep away from. It gives up rows only for a usable interval."""
         count = len(self._deals.searches)
         return count if _SCARCE < self.floor < _USABLE * count and self.for_search(count) else 1
 
     @functools.lru_cache(1)  # noqa: B019
     def for_search(self, count: int) -> Dataset | None:
-        """Without the rows that judge in the first `count` folds. Its tables are the data's own, as the costs are."""
+        """The data without the rows that judge in the first `count` folds.
+
+        Its tables are the data's own, as the costs are.
+        """
         return self._dealt(self._deals.searches[count - 1], False) if 1 < count <= len(self._deals.searches) else None
 
     def inflation(self, count: int) -> float:
-        """Of the sampling variance over that many folds (Nadeau and Bengio, 2003).
+        """The factor on the sampling variance over that many folds (Nadeau and Bengio, 2003).
 
         Two rows meet twice if each is in the other's training, which doubles their part. In time they meet once.
         """
@@ -80,7 +83,7 @@ class Folds:
         return StreamedHoldout(fold, self._judges, 0, self._cache)
 
     def _fold(self, number: int) -> Dataset | None:
-        """Its vocabularies come from its own training rows, unless `tables=` brought them."""
+        """One fold's data. Its vocabularies come from its own training rows, unless `tables=` brought them."""
         return self._dealt(self._deals.folds[number], bool(self._dataset.inferred)) if number else self._dataset
 
     def _measure_floor(self, tolerance: Tolerance) -> float:
@@ -108,7 +111,7 @@ class Folds:
         return Deals([], [])
 
     def _dealt(self, deal: Deal, counts_anew: bool) -> Dataset | None:
-        """None if one of its splits lacks a class."""
+        """The data split as the `deal` says. None if one of its splits lacks a class."""
         dataset, world, tasks = self._dataset, self._world, [task.dealt(deal) for task in self._tasks]
         schema = dataset.schema
         if counts_anew:

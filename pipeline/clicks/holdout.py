@@ -36,17 +36,20 @@ _MAX_PROBED_ROWS = 2**15
 
 
 def search_rows(validation_rows: int) -> int:
-    """Those that a search sees. The others are left for confirming the cut."""
+    """How many validation rows a search sees. The others are left for confirming the cut."""
     return -(-validation_rows // 2)
 
 
 def probed_rows(validation_rows: int) -> int:
-    """Those of them that it puts through the network."""
+    """How many of the search's rows it puts through the network."""
     return min(search_rows(validation_rows), _MAX_PROBED_ROWS)
 
 
 class Holdout:
-    """At most `limit` rows of a split, spread evenly over it. Scores are [rows, tasks]."""
+    """Rows that every rank holds and scores.
+
+    At most `limit` rows of a split, spread evenly over it. Scores are [rows, tasks].
+    """
 
     def __init__(self, dataset: Dataset, split: str, world: World, room: int, limit: int | None = None) -> None:
         self._lanes, self._world, self._limit = dataset.lanes(split, world, room), world, limit
@@ -99,7 +102,7 @@ class Holdout:
 
 
 class StreamedHoldout:
-    """All the test rows. A rank holds only a bounded stretch of them at a time, with its scores."""
+    """Scores all the test rows. A rank holds only a bounded stretch of them at a time, with its scores."""
 
     def __init__(self, dataset: Dataset, world: World, room: int, cache: Cache) -> None:
         self._dataset, self._split, self._world, self._cache = dataset, dataset.splits["test"], world, cache
@@ -111,7 +114,7 @@ class StreamedHoldout:
         return self._split.rows
 
     def score(self, network: ClickNetwork) -> Iterator[tuple[int, Array]]:
-        """This rank's runs of neighbouring rows: the number of each one's first row, and their scores."""
+        """Score this rank's runs of neighbouring rows: the number of each one's first row, and their scores."""
         predict, steady = _predictor(network), network.obstacle_to_replay is None
         for number, (first, stretch) in enumerate(self._stretches):
             lanes = self._lanes(number)
@@ -136,7 +139,7 @@ class StreamedHoldout:
         return by_task(labels, [each.summary(with_groups) for each in tallies])
 
     def logloss(self, scores: StoredScores) -> float:
-        """Of the first task, for one rank to work out alone."""
+        """The first task's log loss, for one rank to work out alone."""
         loss = weight = 0.0
         for first, stretch in _stretches(self._split, BUCKET_ROWS):
             known, rows = self._read(stretch, [], 0)

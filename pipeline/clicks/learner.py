@@ -41,7 +41,10 @@ def click_batch_size(rows: int, fields: int, device_type: str) -> int:
 
 
 class ClickLearner(Learner):
-    """`lanes` are the training rows, which several learners may share. Steps pass through the `selector`'s gates."""
+    """Trains a click network.
+
+    `lanes` are the training rows, which several learners may share. Steps pass through the `selector`'s gates.
+    """
 
     network: ClickNetwork
 
@@ -114,7 +117,7 @@ class ClickLearner(Learner):
         return self.train(last, noted)
 
     def plain_batches(self, rows: int) -> Iterator[Batch]:
-        """At most that many training rows, each once and with no id hidden."""
+        """Batches of at most that many training rows, each once and with no id hidden."""
         loader = Loader(self._lanes, self.network.schema, self.network.tables.weighted, self._loss.negative_weights)
         yield from loader.batches(max(self.batch_size, self.network.scoring_rows), stop=rows)
 

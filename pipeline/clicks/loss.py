@@ -26,7 +26,7 @@ class Loss:
         self._shifts, self._scales = torch.tensor([shifts, scales], dtype=torch.float32, device=device)
 
     def __call__(self, logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """All three are [rows, tasks]."""
+        """The loss, from three tensors of [rows, tasks]."""
         return F.binary_cross_entropy_with_logits(
             logits + self._shifts, labels, weights * self._scales, reduction="sum"
         )

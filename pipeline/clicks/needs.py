@@ -83,7 +83,7 @@ def plan_clicks(schema: Schema, amounts: Amounts, job: ClickJob, cluster: Cluste
 
 
 def click_needs(schema: Schema, amounts: Amounts, job: ClickJob, cluster: Cluster) -> Needs:
-    """Those of the full model, which no cut exceeds."""
+    """The memory needs of the full model, which no cut exceeds."""
     schema, splits, ranks = schema_for(schema, vars(job.model)), amounts.splits, cluster.size
     row_bytes, sizes = (
         int(4 * amounts.lookups * (1 + amounts.weighted)) + 12 + 4 * amounts.tasks,
@@ -122,7 +122,10 @@ def click_needs(schema: Schema, amounts: Amounts, job: ClickJob, cluster: Cluste
 
 
 def _activations(sizes: _Sizes, amounts: Amounts, valid: int, job: ClickJob, cluster: Cluster) -> int:
-    """Of the largest kind of step. A machine that is not at hand may lack bf16, and a CUDA graph keeps its own."""
+    """The bytes of activations in the largest kind of step.
+
+    A machine that is not at hand may lack bf16, and a CUDA graph keeps its own.
+    """
     on_this_cpu = not cluster.gpu_bytes and not job.plans_elsewhere
     # Some of what is saved gets a gradient, or a copy in oneDNN's layout, while the rest is still held.
     in_fp32 = 3 * sizes.pooled + max(sizes.pooled, sizes.saved // 2) + sizes.saved

@@ -23,7 +23,9 @@ _DEVIATION, _DEVIATION_PER_RATE = 0.12, 0.4
 
 
 class ClickNetwork(Network):
-    """`base_logits`, one for each task, are added to the model's output, so that untrained it predicts the click rates.
+    """Embedding tables and the click model that reads them.
+
+    `base_logits`, one for each task, are added to the model's output, so that untrained it predicts the click rates.
 
     Without `training` the tables are left for stored weights to fill.
     """
@@ -90,7 +92,7 @@ def schema_for(schema: Schema, model: Mapping[str, Any]) -> Schema:
 
 
 def click_settings(stored: StoredModel, allow: str | None) -> dict[str, Any]:
-    """A user's own model class may be imported only if `allow` names it."""
+    """A stored model's settings. A user's own model class may be imported only if `allow` names it."""
     settings = stored.manifest["model"]
     if settings["name"] == OWN_MODEL and allow != settings["target"]:
         raise FieldcutError(
@@ -103,13 +105,13 @@ def click_settings(stored: StoredModel, allow: str | None) -> dict[str, Any]:
 
 
 def base_logits(stored: StoredModel) -> list[float]:
-    """That of a model with one task is stored as a number."""
+    """A stored model's base logit for each task. That of a model with one task is stored as a number."""
     found = stored.manifest["base_logit"]
     return found if isinstance(found, list) else [found]
 
 
 def load_click_model(stored: StoredModel, world: World, allow: str | None) -> ClickNetwork:
-    """The network, placed for this world."""
+    """Load a stored click network, and place it for this world."""
     half = set(stored.manifest.get("half", ()))
     network = ClickNetwork(
         stored.schema,

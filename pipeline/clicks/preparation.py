@@ -41,7 +41,9 @@ def prepare(
     grow: Schema | None = None,
     settled: Mapping[str, FieldSettings] | None = None,
 ) -> Dataset:
-    """`tables` names a fitted schema, whose encoders are then frozen, or a team's own table config.
+    """Encode the user's data, or find it in the cache.
+
+    `tables` names a fitted schema, whose encoders are then frozen, or a team's own table config.
 
     Or the encoders of `grow` are kept, and its vocabularies gain the new values. The fields in `settled` keep the
     settings that an earlier run gave them.
@@ -86,7 +88,7 @@ def open_sources(settings: DataSettings, cache: Cache, world: World) -> tuple[di
 
 
 def training_rows(tasks: Sequence[Task], world: World, columns: list[str]) -> Iterator[pa.Table]:
-    """This rank's share."""
+    """This rank's share of the raw training rows."""
     own = world.share([task for task in tasks if "train" in task.splits])
     return (rows for task in own for *_, rows in task.read(columns, ["train"]))
 

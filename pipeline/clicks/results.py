@@ -48,7 +48,7 @@ def over_tasks(labels: Sequence[str], results: Sequence[dict[str, Any]]) -> dict
 
 
 def _quality(parts: Parts, folds: Sequence[Sequence[Tally]]) -> dict[str, Any]:
-    """The first seed's metrics stand at the top, since `model/` is that seed's model."""
+    """One model's test metrics. The first seed's metrics stand at the top, since `model/` is that seed's model."""
     per_seed = [seed.summary(parts.form.groups is not None) for seeds in folds for seed in seeds]
     rows = [size for size, seeds in zip(parts.fold_rows, folds, strict=True) for _ in seeds]
     mean = {

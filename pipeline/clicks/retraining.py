@@ -40,7 +40,7 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Retraining:
-    """`trials` are those of the first fold."""
+    """The trainings behind one verdict. `trials` are those of the first fold."""
 
     trials: Trials
     folds: Folds
@@ -68,7 +68,7 @@ class Retraining:
         return first, result
 
     def _train(self, dataset: Dataset, fold: int, seeds: int) -> Pairs:
-        """The first seed's pruned model is stored."""
+        """Train both models in one fold. The first seed's pruned model is stored."""
         trials, full, pruned, first_seed = self.trials, self.full, self.pruned, self.seed + fold * _SEEDS_APART
         if fold:
             refitted = dataclasses.replace(dataset.schema, wide=full.wide)
@@ -83,7 +83,7 @@ class Retraining:
         return Pairs(dataset, trained[seeds:], trained[:seeds])
 
     def _judge(self, folds: Sequence[Pairs], look: Look) -> tuple[dict[str, Any], list[Verdict]]:
-        """With the verdict of each task."""
+        """One look's part of `result.json`, and the verdict of each task."""
         dataset, tolerance, results, verdicts = self.trials.dataset, self.tolerance, [], []
         scores = [
             (

@@ -11,7 +11,7 @@ from fieldcut.selection.tables import embedding_bytes
 
 
 def footprint(schema: Schema, dataset: Dataset, trials: Sequence[Trial]) -> dict[str, float]:
-    """Speeds are medians over the trials. Without trials there are only the sizes."""
+    """A model's sizes and speeds. Speeds are medians over the trials. Without trials there are only the sizes."""
     lookups = sum(dataset.profile[name].lookups for table in schema.all_tables for name in table.feature_names)
     pooled = sum(padded_width(table.embedding_dim) * len(table.feature_names) for table in schema.all_tables)
     bags = sum(len(table.feature_names) for table in schema.all_tables)

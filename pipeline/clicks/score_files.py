@@ -34,7 +34,9 @@ _MANY_VALUES = ("one value", "another")
 
 
 class ScoreFiles:
-    """The labels come from `data.test` or `data.path`, or else from the first file. Rows match by `key`, or by order.
+    """Score files from other trainers.
+
+    The labels come from `data.test` or `data.path`, or else from the first file. Rows match by `key`, or by order.
 
     `unmatched` are the files whose rows are tied to the labels by their order alone. Once the parts are made,
     `checksum` stands for their content.
@@ -82,7 +84,7 @@ class ScoreFiles:
         return parts
 
     def _sorted(self, source: Source, columns: Sequence[str], purpose: str) -> Buckets:
-        """Matching rows of all the files get the same bucket."""
+        """A file's rows in buckets. Matching rows of all the files get the same bucket."""
         key, count = self._key, np.uint64(bucket_count(self._truth.rows))
         columns = list(dict.fromkeys([*columns, *filter(None, [key])]))
         source.require(columns, purpose)
@@ -166,7 +168,7 @@ def _names_rows(column: str) -> bool:
 
 
 def _same(first: pa.ChunkedArray, second: pa.ChunkedArray) -> bool:
-    """Lists, and times that one file holds as text, cannot be compared as ids."""
+    """Whether two files' columns agree. Lists, and times that one file holds as text, cannot be compared as ids."""
     families = {family(first.type), family(second.type)}
     if families <= {"number", "string", "boolean"}:
         return as_text(first).equals(as_text(second))

@@ -18,7 +18,10 @@ _FULL, _PRUNED = "full/", "pruned/"
 
 
 def with_scores(rows: pa.Table, numbers: Array, full: Sequence[Array], pruned: Sequence[Array]) -> pa.Table:
-    """`rows` have a label and a weight, and may have a group, a day and segments. `numbers` give their order."""
+    """A table of rows with both models' scores.
+
+    `rows` have a label and a weight, and may have a group, a day and segments. `numbers` give their order.
+    """
     scores = {
         f"{side}{seed}": each for side, seeds in ((_FULL, full), (_PRUNED, pruned)) for seed, each in enumerate(seeds)
     }
@@ -28,7 +31,10 @@ def with_scores(rows: pa.Table, numbers: Array, full: Sequence[Array], pruned: S
 def in_parts(
     chunks: Iterable[pa.Table], fold_rows: Sequence[int], whole_groups: bool, scratch: Path, world: World
 ) -> Parts:
-    """`chunks` are this rank's share of the rows, as `with_scores` gives them. They may have a `fold`."""
+    """Deal scored rows into parts that fit in memory.
+
+    `chunks` are this rank's share of the rows, as `with_scores` gives them. They may have a `fold`.
+    """
 
     def buckets_of(chunk: pa.Table) -> Array:
         if "group" in chunk.column_names:

@@ -78,7 +78,10 @@ def search_fields(
 
 
 class _Wiring(Wiring):
-    """`groups` gives the group of each validation row from its key, if the search is within groups."""
+    """Connects a search to a click learner.
+
+    `groups` gives the group of each validation row from its key, if the search is within groups.
+    """
 
     def __init__(self, learner: ClickLearner, groups: Callable[[torch.Tensor], Groups] | None) -> None:
         self._learner, self._groups = learner, groups
@@ -105,7 +108,7 @@ def start_search(
     settings: SelectionSettings,
     within_groups: bool = False,
 ) -> FieldSearch:
-    """The learner's steps pass through its gates from now on."""
+    """Begin a search. The learner's steps pass through its gates from now on."""
     size, probed = max(learner.batch_size, 1024), probed_rows(len(valid))
     validation = valid.loader(learner.network).batches(size, stop=probed)
     skipped, seen = -(-probed // size), search_rows(len(valid))

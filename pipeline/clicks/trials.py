@@ -45,7 +45,9 @@ class Wanted(NamedTuple):
 
 
 class Trials:
-    """`full` is the largest model that will be trained. By default it has all the fields.
+    """Trains models on one data set, each once.
+
+    `full` is the largest model that will be trained. By default it has all the fields.
 
     `taken` is how much of the room for resident rows another one holds.
     """
@@ -105,7 +107,10 @@ class Trials:
         return self.store.get(self._key(schema, seed), with_model, train, self._fits)
 
     def get_all(self, wanted: Sequence[Wanted], spread: bool | None) -> list[Trial]:
-        """With `spread`, each rank does whole trainings of its own. By default GPUs do so if the tables are small."""
+        """Train or find each wanted trial.
+
+        With `spread`, each rank does whole trainings of its own. By default GPUs do so if the tables are small.
+        """
         world = self._world
         if spread is None:
             gpu_bytes = self._cluster.gpu_bytes or 0
@@ -157,7 +162,10 @@ class Trials:
         return fits
 
     def _validate(self, scores: Array) -> Validation:
-        """The tasks' log losses are added up, each over its entropy. The first task's metrics are logged."""
+        """The loss that picks the checkpoint.
+
+        The tasks' log losses are added up, each over its entropy. The first task's metrics are logged.
+        """
         if not np.isfinite(scores).all():
             return Validation(np.nan, "", {})
         tasks, entropies = (

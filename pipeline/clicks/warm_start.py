@@ -24,7 +24,10 @@ Matches = Callable[[int, int], tuple[Array, Array]]
 
 
 def warm_start(learner: ClickLearner, stored: StoredModel, labels: list[str]) -> None:
-    """Each value gets the row that it had, with that row's Adagrad state. A new value starts as an unseen one."""
+    """Copy a stored model into a new learner.
+
+    Each value gets the row that it had, with that row's Adagrad state. A new value starts as an unseen one.
+    """
     network, settings = learner.network, stored.manifest["model"]
     if stored.manifest.get("quantised") or settings["name"] != network.settings["name"]:
         raise FieldcutError(f"warm_start= needs the model/ folder of a run with model={network.settings['name']}.")

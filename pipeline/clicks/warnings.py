@@ -21,7 +21,7 @@ def trial_warnings(subject: str, trial: Trial) -> list[str]:
 
 
 def model_warnings(subject: str, deviation: float, metrics: Mapping[str, Any]) -> list[str]:
-    """`deviation` is that of the model's scores."""
+    """Warnings about a trained model. `deviation` is that of the model's scores."""
     if deviation < 1e-6:
         return [f"{subject} gives every row the same score. Check the fields and the learning rates."]
     if (metrics["normalised_entropy"] or 0) >= 1:

@@ -64,7 +64,7 @@ def _run(command: str = "--help", *arguments: str) -> int:
 
 
 def _numbered_runs(command: str, overrides: list[str]) -> list[list[str]]:
-    """Each run of a sweep gets a numbered folder under `out`."""
+    """The overrides of each run of a sweep. Each run of a sweep gets a numbered folder under `out`."""
     from fieldcut.configs.derived import sweep
     from fieldcut.configs.jobs import JOBS
 
@@ -77,7 +77,7 @@ def _numbered_runs(command: str, overrides: list[str]) -> list[list[str]]:
 
 
 def job_for(command: str, arguments: list[str]) -> Any:
-    """Its settings, with those that `from_run` passes on, or that an older run in `out` began with."""
+    """A command's settings, with those that `from_run` passes on, or that an older run in `out` began with."""
     from fieldcut.configs.compose import as_plain, compose_job
     from fieldcut.configs.derived import check_named_settings
     from fieldcut.configs.jobs import ClickJob, CompareJob, ManasJob

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def load_data(job: PrepareJob, world: World, grow: Schema | None = None) -> Dataset:
-    """The machines share the work, and each ends with all the encoded rows in its cache."""
+    """Prepare a job's data. The machines share the work, and each ends with all the encoded rows in its cache."""
     earlier = earlier_click_run(job, grow)
     dataset = prepare(job.data, job.tables, Cache(job.cache), world, grow, earlier.fields if earlier else None)
     if len(set(world.gather(digest(dataset.schema.fingerprint, dataset.summary())))) > 1:
@@ -35,7 +35,7 @@ def load_data(job: PrepareJob, world: World, grow: Schema | None = None) -> Data
 
 
 def input_files(given: str, stored: "StoredModel") -> list[InputFile]:
-    """The training's pattern applies if any file matches it."""
+    """The files to score. The training's pattern applies if any file matches it."""
     pattern = stored.manifest["reading"]["pattern"]
     return find_files(given, pattern and f"{pattern}|*")
 
@@ -49,6 +49,6 @@ def open_rows(files: list[InputFile], stored: "StoredModel", job: Job, world: Wo
 
 
 def save_inferred(dataset: Dataset, folder: RunFolder) -> None:
-    """`fields.yaml` can be edited and passed back as `data.fields=`."""
+    """Write the inferred fields. `fields.yaml` can be edited and passed back as `data.fields=`."""
     if dataset.inferred and not folder.has("fields.yaml"):
         folder.save("fields.yaml", {"fields": dataset.inferred})

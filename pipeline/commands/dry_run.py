@@ -37,7 +37,7 @@ class Work:
     confirms: bool = False
 
     def trainings(self, looks: int) -> int:
-        """At most, if it stops after that many."""
+        """The most trainings that the job does if it stops after that many `looks`."""
         judging = 2 * most_trainings(self.looks[:looks])
         # With folds, other rows confirm the cut. Without, the first seed's trainings serve twice.
         shared = min(judging, 2) if self.looks[-1].folds == 1 else 0
@@ -45,7 +45,7 @@ class Work:
 
 
 def plan_elsewhere(job: ClickJob, world: World) -> None:
-    """For the cluster that `nodes` and `resources` describe. With `tables`, it needs no data."""
+    """Print the plan for the cluster that `nodes` and `resources` describe. With `tables`, it needs no data."""
     dataset = None if job.tables else load_data(job, world)
     schema = dataset.schema if dataset else Schema.load(Location.of(str(job.tables)))
     if dataset and isinstance(job, SelectJob):

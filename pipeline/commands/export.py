@@ -95,7 +95,10 @@ def _onnx_file(folder: Location, form: str) -> Path:
 
 
 def _free_tables(original: Scorer) -> None:
-    """To make room for the other forms. Dropping the scorer would not do, since torch's exporter holds on to it."""
+    """Release the original's tables, to make room for the other forms.
+
+    Dropping the scorer would not do, since torch's exporter holds on to it.
+    """
     for shard in original.network.tables.shards:
         # The exporter pins the smallest tables, by viewing them through NumPy.
         if (storage := shard.weights.untyped_storage()).resizable():
@@ -150,7 +153,7 @@ def _first_rows(source: Source, columns: list[str]) -> Iterator[pa.Table]:
 
 
 def _weight_bytes(folder: Location) -> int:
-    """Without the optimiser's state, which only a warm start reads, and without the vocabularies."""
+    """A model folder's bytes, less its vocabularies and the optimiser's state, which only a warm start reads."""
     files = [info for info in folder.files() if "/adagrad/" not in info.path.removeprefix(folder.path)]
     return sum(info.size for info in files if info.base_name.endswith((".safetensors", ".onnx", ".data")))
 

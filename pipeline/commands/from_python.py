@@ -51,7 +51,10 @@ class Verdict(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Result:
-    """`details` is the whole of `result.json`. `folder` is a path, or the URL that `out` was."""
+    """What a finished job found.
+
+    `details` is the whole of `result.json`. `folder` is a path, or the URL that `out` was.
+    """
 
     kept: list[str]
     dropped: list[str]
@@ -115,7 +118,7 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _written(value: Any) -> str:
-    """As the command line takes it."""
+    """A value as the command line takes it."""
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
     return json.dumps(

@@ -23,7 +23,10 @@ _KEY_LENGTH = 24
 
 @dataclass(frozen=True)
 class EarlierRun:
-    """`fields` are the kinds that the run inferred, which this release might infer otherwise."""
+    """What a run of format version 1 knew of its data.
+
+    `fields` are the kinds that the run inferred, which this release might infer otherwise.
+    """
 
     key: str
     fields: dict[str, FieldSettings]

@@ -64,7 +64,7 @@ def run(job: SelectJob, world: World) -> None:
 
 
 class Selection:
-    """Each stage is stored as it ends, so the same command picks up from there."""
+    """One run of `select`. Each stage is stored as it ends, so the same command picks up from there."""
 
     def __init__(self, job: SelectJob, dataset: Dataset, folder: RunFolder, world: World) -> None:
         self._job, self._dataset, self._folder, self._world = job, dataset, folder, world
@@ -121,7 +121,7 @@ class Selection:
         }
 
     def _looks(self, folds: int) -> list[Look]:
-        """`folds` is the number that the search kept away from."""
+        """The looks that the verdict may take. `folds` is the number that the search kept away from."""
         return plan_looks(self._job.verdict.seeds, min(folds, self._folds.count))
 
     def _load_search(self, run: Location) -> dict[str, Any]:
@@ -150,7 +150,10 @@ class Selection:
         return about | search_fields(self.trials, self.schema, self._costs, self.budget, job, rows)
 
     def _confirm(self, search: Search, folds: int, last: Look) -> list[Attempt]:
-        """On the rows that were left to the search, since it is part of choosing the cut."""
+        """Retrain points of the curve to find a safe one.
+
+        That is done on the rows that were left to the search, since it is part of choosing the cut.
+        """
         job, rows, tolerance = self._job, self._folds.for_search(folds), tolerance_of(self._job.budget)
         trials = self.trials.of_data(rows, self.schema) if rows else self.trials
 
@@ -174,7 +177,9 @@ class Selection:
         return confirm_cut(estimates, retrain, tolerance, growth, self._folds.floor * tolerance.loss / last.folds)
 
     def _count_verdict(self, cut: Cut) -> int:
-        """Each look at the test rows makes the next one less trustworthy, so runs that share a search keep count.
+        """Record this verdict, and return how many there have been.
+
+        Each look at the test rows makes the next one less trustworthy, so runs that share a search keep count.
 
         An earlier run's folder is only read. Runs that start from it learn of each other through the cache.
         """
@@ -199,7 +204,7 @@ class Selection:
     def _curve(
         self, search: Search, cut: Cut, attempts: list[Attempt], verdict: dict[str, Any] | None
     ) -> dict[str, Any]:
-        """With each cut that was retrained, and what the search had expected of it."""
+        """The curve for `result.json`, with each cut that was retrained, and what the search had expected of it."""
         points = {
             point.steps: dataclasses.asdict(point) | {"estimate": self._estimate(point.auc_loss, point.logloss_rise)}
             for point in search.curve(self._costs)

@@ -36,7 +36,7 @@ def _open_experiment(name: str) -> str:
 
 
 def _log_run(folder: Location, experiment: str) -> None:
-    """A result that is there already is not logged again."""
+    """Log one run folder. A result that is there already is not logged again."""
     import mlflow
 
     result, config = load_document(folder / RESULT), load_document(folder / CONFIG)
@@ -68,7 +68,7 @@ def _log_run(folder: Location, experiment: str) -> None:
 
 
 def _figures(result: Mapping[str, Any]) -> dict[str, float]:
-    """With several labels, those of the first."""
+    """A result's main figures. With several labels, those of the first."""
     found = flat_settings({key: result[key] for key in _FIGURES if result.get(key)})
     return {
         _metric_name(key): value

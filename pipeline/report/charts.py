@@ -61,7 +61,7 @@ def _curve(result: Result) -> Figure:
 
 
 def _margins(changes: Sequence[Result]) -> Any:
-    """[2, changes]: how far each interval reaches below its delta, and above it."""
+    """Error bars, [2, changes]: how far each interval reaches below its delta, and above it."""
     return np.abs([np.subtract(each["interval"], each["delta"]) for each in changes]).T
 
 

@@ -12,7 +12,7 @@ _MAX_TABLES = 30
 
 
 def show_plan(plan: Plan, exchanged: int, batch_size: int) -> None:
-    """`exchanged` is what the ranks send each other in a step."""
+    """Print the plan. `exchanged` is what the ranks send each other in a step."""
     placements, cluster = plan.placements, plan.cluster
     largest = sorted(placements, key=lambda placement: -sum(placement.bytes_by_rank.values()))[:_MAX_TABLES]
     rows = [

@@ -36,7 +36,7 @@ def show_log(dataset: LogDataset, generated: bool) -> None:
 
 
 def test_tables(result: Mapping[str, Any]) -> list[Table]:
-    """One for each protocol, since their figures do not compare."""
+    """A table of test metrics for each protocol, since their figures do not compare."""
     tables = [_test_table(f"{result['model']} on test rows, under {NAMES[result['protocol']]}", result["test"])]
     if refit := result.get("refit"):
         table = _test_table("The same, refitted with the validation items", refit["test"])

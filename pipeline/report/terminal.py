@@ -106,7 +106,7 @@ def _show_warnings(result: Mapping[str, Any]) -> None:
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A header that ends in > is aligned right."""
+    """Print a table. A header that ends in > is aligned right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for header in headers:
         table.add_column(header.rstrip(">"), justify="right" if header.endswith(">") else "left", overflow="fold")

@@ -49,7 +49,10 @@ def _draw_tree(tree: Mapping[str, Any], names: Sequence[str]) -> str:
 
 
 def _draw(plot: Axes, node: Mapping[str, Any], names: Sequence[str], leaves: int) -> tuple[float, int, int]:
-    """`leaves` are drawn already. Returns the node's position, and that number after it."""
+    """Draw a node and all below it.
+
+    `leaves` are drawn already. Returns the node's position, and that number after it.
+    """
     if not node["operands"]:
         name, age = _short(names[node["place"]]), len(names) - node["place"]
         _label(plot, leaves, 0, f"{name}\n{'newest' if age == 1 else f'{age - 1} back'}", "#f4f6f8", "black")

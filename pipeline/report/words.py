@@ -99,7 +99,7 @@ def judged_rows(verdict: Mapping[str, Any] | None) -> str:
 
 
 def _measured(verdict: Mapping[str, Any], is_addition: bool) -> str:
-    """It leads with what is known: the most that the smaller model can be behind."""
+    """A verdict's change in words. It leads with what is known: the most that the smaller model can be behind."""
     entry, name, seeds = deciding_change(verdict), metric_name(verdict["metric"]), verdict["seeds"]
     bound, folds, lead = verdict.get("bound") or 0, verdict.get("folds", 1), "test"
     if verdict["outcome"] not in ("worse", "helps") and bound > 0:

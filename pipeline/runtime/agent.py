@@ -49,7 +49,7 @@ def supervise(order: Order) -> int:
 
 
 class _Rendezvous(StaticTCPRendezvous):
-    """A TCP store listens on every interface, so one machine uses a file instead."""
+    """Where the machines of a job meet. A TCP store listens on every interface, so one machine uses a file instead."""
 
     news: News
 
@@ -83,7 +83,7 @@ class _Rendezvous(StaticTCPRendezvous):
         return met
 
     def _terms(self) -> str:
-        """The settings may hold a URL's keys, so only their hash travels."""
+        """What all the machines must agree on. The settings may hold a URL's keys, so only their hash travels."""
         order = self._order
         settings = {key: value for key, value in as_plain(order.job).items() if key not in PLACEMENT_KEYS}
         terms = (__version__, order.command, order.nodes, order.workers, settings)
@@ -91,7 +91,9 @@ class _Rendezvous(StaticTCPRendezvous):
 
 
 class _Agent(LocalElasticAgent):
-    """Torch's agent gives stopped workers only 30 s, and does not notice what happens on other machines.
+    """The elastic agent of one machine.
+
+    Torch's agent gives stopped workers only 30 s, and does not notice what happens on other machines.
 
     Workers are forked, which spares each from importing torch. A scheduler retries a job, so the agent does not.
     """
@@ -141,7 +143,10 @@ class _Agent(LocalElasticAgent):
         return RunResult(WorkerState.FAILED) if over and result.state == WorkerState.HEALTHY else result
 
     def _shutdown(self, *_: Any, **__: Any) -> None:
-        """Workers that were to save have ended by now, and the others may be stuck in an exchange."""
+        """End the workers at once.
+
+        Workers that were to save have ended by now, and the others may be stuck in an exchange.
+        """
         super()._shutdown(signal.SIGKILL)
 
     def _is_orphan(self) -> bool:

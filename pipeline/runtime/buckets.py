@@ -18,12 +18,15 @@ BUCKET_ROWS, _HELD_BYTES = 2**19, 2**25
 
 
 def bucket_count(rows: int) -> int:
-    """It does not depend on the ranks, so neither does what a bucket holds."""
+    """How many buckets that many rows need. It does not depend on the ranks, so neither does what a bucket holds."""
     return -(-rows // BUCKET_ROWS)
 
 
 class Spool:
-    """This rank's values, any number under each key. If they are many, they lie in a nameless file in `scratch`."""
+    """A store by key for what may not fit in memory.
+
+    This rank's values, any number under each key. If they are many, they lie in a nameless file in `scratch`.
+    """
 
     def __init__(self, scratch: Path) -> None:
         scratch.mkdir(parents=True, exist_ok=True)
@@ -44,7 +47,10 @@ class Spool:
 
 
 class Buckets:
-    """`chunks` are this rank's tables, each with a bucket for every row. Bucket b goes to rank b % the ranks."""
+    """Rows sorted into buckets.
+
+    `chunks` are this rank's tables, each with a bucket for every row. Bucket b goes to rank b % the ranks.
+    """
 
     def __init__(self, chunks: Iterable[tuple[pa.Table, np.ndarray]], scratch: Path, world: World) -> None:
         self._spool = Spool(scratch)
@@ -53,11 +59,11 @@ class Buckets:
                 self._spool.put(bucket, data)
 
     def keys(self) -> list[int]:
-        """This rank's buckets that hold any row."""
+        """The numbers of this rank's buckets that hold any row."""
         return self._spool.keys()
 
     def read(self, bucket: int) -> list[pa.Table]:
-        """A table for each chunk that had rows for it."""
+        """A bucket's rows, as a table for each chunk that had rows for it."""
         return [pa.ipc.open_stream(data).read_all() for data in self._spool.get(bucket)]
 
 

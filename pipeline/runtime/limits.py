@@ -13,7 +13,7 @@ def usable_memory(system: Path = Path("/")) -> int:
 
 
 def usable_cores(system: Path = Path("/")) -> int:
-    """More threads than a quota pays for would only be throttled."""
+    """The number of cores, within any quota. More threads than a quota pays for would only be throttled."""
     quotas = [setting.split() for setting in _settings(system, "", "cpu.max")]
     of_version_1 = (_settings(system, "cpu", f"cpu.cfs_{part}_us") for part in ("quota", "period"))
     quotas += map(list, zip(*of_version_1, strict=True))

@@ -32,7 +32,10 @@ TABLES = "Tables"
 
 @dataclass(frozen=True)
 class Cluster:
-    """`workers` and `host_bytes` are per machine, and `gpu_bytes` per GPU. Without GPUs that is None."""
+    """The machines that a job is planned for.
+
+    `workers` and `host_bytes` are per machine, and `gpu_bytes` per GPU. Without GPUs that is None.
+    """
 
     nodes: int
     workers: int
@@ -121,7 +124,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Plan:
-    """`memory` has an entry for each rank."""
+    """Where the tables go, and what each rank then holds. `memory` has an entry for each rank."""
 
     cluster: Cluster
     placements: list[Placement]
@@ -132,7 +135,10 @@ class Plan:
     def of(
         cls, configs: Sequence[EmbeddingBagConfig], placements: list[Placement], cluster: Cluster, needs: Needs
     ) -> "Plan":
-        """Large tables' best weights go to disk, unless the tables are on GPUs and the host has room for them."""
+        """The plan for these placements.
+
+        Large tables' best weights go to disk, unless the tables are on GPUs and the host has room for them.
+        """
 
         def with_best(best: Best) -> "Plan":
             return cls(cluster, placements, _memory_by_rank(configs, placements, cluster, needs, best), best)
@@ -145,12 +151,12 @@ class Plan:
 
     @property
     def gpu_bytes(self) -> int:
-        """Of the fullest GPU."""
+        """The bytes on the fullest GPU."""
         return max(memory.gpu.total() for memory in self.memory)
 
     @property
     def host_bytes(self) -> int:
-        """Of the fullest machine."""
+        """The bytes on the fullest machine."""
         return self.per_machine([memory.host.total() for memory in self.memory])
 
     def per_machine(self, of_ranks: Sequence[int]) -> int:

@@ -17,7 +17,7 @@ _LAST_WORDS_SECONDS = 3
 
 
 class News:
-    """Only the first cause and the first error of a job are kept."""
+    """Word of a failure, shared by a job's processes. Only the first cause and the first error of a job are kept."""
 
     def __init__(self, store: dist.Store, node: int, nodes: int) -> None:
         self._store, self._node, self._nodes = store, node, nodes
@@ -32,7 +32,7 @@ class News:
         return f"Machine {self._node}: {message}" if self._nodes > 1 else message
 
     def report(self, message: str, is_cause: bool) -> None:
-        """For a worker."""
+        """Leave a worker's error for its agent."""
         with suppress(dist.DistError):
             self._store.compare_set(_CAUSE if is_cause else _ERROR, "", self.signed(message))
 

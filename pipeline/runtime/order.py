@@ -40,7 +40,10 @@ class Order:
 
     @property
     def leader(self) -> str:
-        """`env:NAME` is a scheduler's variable for the first machine's address, or for a list that starts with it."""
+        """The first machine's address.
+
+        `env:NAME` is a scheduler's variable for the first machine's address, or for a list that starts with it.
+        """
         leader = self.job.leader
         if leader.startswith("env:"):
             leader = os.environ.get(leader.removeprefix("env:"), "localhost")

@@ -30,14 +30,17 @@ _OFFLOADING = ("fused_uvm", "fused_uvm_caching")
 
 
 class Sharder(EmbeddingBagCollectionSharder):
-    """TorchRec offers row-wise sharding only on GPUs, though it works on gloo too."""
+    """TorchRec's sharder, with row-wise sharding on CPUs too.
+
+    TorchRec offers row-wise sharding only on GPUs, though it works on gloo too.
+    """
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
         return list(SHARDING_TYPES)
 
 
 def buildable(configs: Sequence[EmbeddingBagConfig], half: Collection[str] = ()) -> list[EmbeddingBagConfig]:
-    """All but the `half` tables are FP32.
+    """The configs that TorchRec is given. All but the `half` tables are FP32.
 
     Mean pooling arrives as per-id weights, which lets fields that share a table pool differently.
     """
@@ -53,7 +56,10 @@ def buildable(configs: Sequence[EmbeddingBagConfig], half: Collection[str] = ())
 
 
 def module_name(table: str) -> str:
-    """TorchRec keeps tables in a ModuleDict, where a name must hold no dot and hide no method, as `items` would."""
+    """A table's name within TorchRec.
+
+    TorchRec keeps tables in a ModuleDict, where a name must hold no dot and hide no method, as `items` would.
+    """
     return f"{file_name(table)}%" if hasattr(torch.nn.ModuleDict(), table) else file_name(table)
 
 
@@ -66,7 +72,10 @@ def renamed(configs: Sequence[EmbeddingBagConfig]) -> list[EmbeddingBagConfig]:
 
 
 def check_names(settings: ShardingSettings, configs: Sequence[EmbeddingBagConfig]) -> None:
-    """Against the full model, since a cut may lack a named table."""
+    """Refuse unknown names in `sharding.*`.
+
+    They are checked against the full model, since a cut may lack a named table.
+    """
     known = [*field_names(configs), *(config.name for config in configs), "*"]
     for key, names in vars(settings).items():
         for name in set(names).difference(known):
@@ -76,7 +85,7 @@ def check_names(settings: ShardingSettings, configs: Sequence[EmbeddingBagConfig
 def plan_tables(
     configs: Sequence[EmbeddingBagConfig], weighted: bool, cluster: Cluster, settings: ShardingSettings, needs: Needs
 ) -> tuple[Plan, Any]:
-    """With TorchRec's `ShardingPlan`, which a lone rank needs only to place a table as the user said.
+    """The plan, and TorchRec's `ShardingPlan`, which a lone rank needs only to place a table as the user said.
 
     Raises FieldcutError if the job does not fit.
     """
@@ -120,7 +129,7 @@ def _sharding_plans(
 def _refusal(
     configs: Sequence[EmbeddingBagConfig], cluster: Cluster, settings: ShardingSettings, needs: Needs, plan: Plan | None
 ) -> FieldcutError:
-    """`plan` is the last that was tried, if the planner found any."""
+    """The error for tables that do not fit. `plan` is the last that was tried, if the planner found any."""
     beside = beside_tables(cluster, needs)
     offloaded = embedding_bytes([config for config in configs if _is_offloaded(config, cluster, settings)])
     host_bytes = plan.host_bytes if plan else cluster.workers * beside.host.total() + offloaded // cluster.nodes

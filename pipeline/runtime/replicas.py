@@ -13,7 +13,10 @@ Message = tuple[str, str | None, bytes]
 
 
 def replicate(entries: Sequence[str], cache: Cache, world: World) -> None:
-    """`entries` are folders of plain files, by their paths from the cache's root, and the same on every rank."""
+    """Copy cache entries to the machines that lack them.
+
+    `entries` are folders of plain files, by their paths from the cache's root, and the same on every rank.
+    """
     if world.nodes == 1:
         return
     machine = world.machine

@@ -33,7 +33,9 @@ class TableTraining:
 
 
 class Tables:
-    """Rows are updated inside `backward`, except those of `replicas`, which need an optimiser of their own.
+    """A network's embedding tables.
+
+    Rows are updated inside `backward`, except those of `replicas`, which need an optimiser of their own.
 
     `configs` are the tables as they were built. `sharded` is TorchRec's module; a lone rank has none, unless the user
     placed a table. Without `training` they only score, and those named in `half` may be held in FP16.
@@ -81,7 +83,7 @@ class Tables:
 
     @property
     def shards(self) -> list[Shard]:
-        """This rank's."""
+        """The shards that this rank holds."""
         self.settle()
         return self._shards
 
@@ -116,7 +118,7 @@ class Tables:
         return {self._names[name]: table for name, table in tables_of(self.sharded).items()}
 
     def optimiser_state(self) -> dict[str, Any]:
-        """Of the fused tables that this rank holds a shard of, in the same form."""
+        """The Adagrad state of the fused tables that this rank holds a shard of, in the form that `state` gives."""
         if not self.sharded:
             return self._whole.summed_squares()
         states = self.sharded.fused_optimizer.state_dict()["state"]

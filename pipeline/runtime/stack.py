@@ -61,7 +61,7 @@ def cure(versions: Mapping[str, str], driver: bool) -> str:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """For a block that imports any of the three."""
+    """Explain a mismatch of versions if the block fails to import torch, FBGEMM or TorchRec."""
     # They make a million objects that stay, and the collector would look at them again and again.
     gc.disable()
     try:

@@ -28,7 +28,7 @@ class WholeTables:
         self._widths = {c.name: c.embedding_dim * len(c.feature_names) for group in groups for c in group}
 
     def __call__(self, features: KeyedJaggedTensor) -> torch.Tensor:
-        """[rows, sum of widths], in the order of the configs."""
+        """The pooled embeddings, [rows, sum of widths], in the order of the configs."""
         first, *others = (group(features) for group in self._groups)
         if not others:
             return first
@@ -44,7 +44,10 @@ class WholeTables:
 
 
 class _Group:
-    """Every id must lie within its table. Encoding sees to that, so the kernel does not check it again."""
+    """The tables of one data type.
+
+    Every id must lie within its table. Encoding sees to that, so the kernel does not check it again.
+    """
 
     def __init__(
         self, configs: Sequence[EmbeddingBagConfig], device: torch.device, learning_rate: float, eps: float

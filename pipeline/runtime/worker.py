@@ -51,7 +51,10 @@ def main(order: Order, open_store: Callable[[], dist.Store]) -> None:
 
 
 def quiet_libraries() -> None:
-    """TorchRec warns about its own internals on every run, and the agent logs what we say better."""
+    """Silence other libraries' logs.
+
+    TorchRec warns about its own internals on every run, and the agent logs what we say better.
+    """
     warnings.filterwarnings("ignore", category=FutureWarning)
     warnings.filterwarnings("ignore", module=r"torchrec|fbgemm_gpu|torch\.distributed")
     # FBGEMM's dense lookup brings its own backward pass, which autograd cannot see.

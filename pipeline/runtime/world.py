@@ -21,7 +21,10 @@ _PATIENCE = timedelta(days=1)
 
 @dataclass(frozen=True)
 class World:
-    """`objects` is a gloo group for Python objects, which NCCL would route through the GPUs."""
+    """The ranks of a job, as one of them sees them.
+
+    `objects` is a gloo group for Python objects, which NCCL would route through the GPUs.
+    """
 
     rank: int
     size: int
@@ -47,7 +50,7 @@ class World:
 
     @classmethod
     def join(cls, rank: int, size: int, device: str, store: dist.Store, nodes: int = 1) -> "World":
-        """`size` counts the ranks of all `nodes` machines."""
+        """Join the job's process group. `size` counts the ranks of all `nodes` machines."""
         workers = size // nodes
         gpus = torch.cuda.device_count() if device != "cpu" else 0
         if device == "cuda" and not gpus:
@@ -101,7 +104,10 @@ class World:
         return [pickle.loads(message.numpy().data) for message in incoming.split(received.tolist())]
 
     def deliver(self, rounds: Iterable[Mapping[int, T]]) -> Iterator[T]:
-        """Each round maps ranks to a value for them. Yields the values that arrive, until no rank has a round left."""
+        """Send values between ranks, in rounds.
+
+        Each round maps ranks to a value for them. Yields the values that arrive, until no rank has a round left.
+        """
         rounds = iter(rounds)
         while any(self.gather((own := next(rounds, None)) is not None)):
             arrived = self.exchange([(own or {}).get(rank) for rank in range(self.size)])
@@ -115,7 +121,7 @@ class World:
         return items[self.rank :: self.size]
 
     def map(self, function: Callable[[T], R], items: Sequence[T], title: str | None = None) -> list[R]:
-        """Each rank computes its share, and all get every result, in order."""
+        """Apply a function to all the items. Each rank computes its share, and all get every result, in order."""
         results = []
         with progress(title, len(self.share(items))) as advance:
             for item in self.share(items):

@@ -25,7 +25,7 @@ MOST_ATTRIBUTES, _QUANTILES = 16, 16
 
 
 def read_columns(source: Source, columns: list[str]) -> pa.Table:
-    """Of a table that fits in memory."""
+    """Some columns of a table that fits in memory."""
     chunks = [rows for unit in source.units for _, rows in source.read(unit, columns)]
     return pa.table({name: joined(name, [rows[name] for rows in chunks] or [pa.nulls(0)]) for name in columns})
 
@@ -80,7 +80,10 @@ def _values(rows: pa.Table, source: Source) -> Iterator[tuple[Array, pa.Array]]:
 
 
 def _matrix(pairs: Array, ids: int) -> Array:
-    """An attribute that only one item has tells nothing. Of too many, an item keeps those that fewest others have."""
+    """Each id's attribute numbers.
+
+    An attribute that only one item has tells nothing. Of too many, an item keeps those that fewest others have.
+    """
     _, attributes, sizes = np.unique(pairs & 0xFFFFFFFF, return_inverse=True, return_counts=True)
     shared = sizes[attributes] > 1
     if not shared.any():

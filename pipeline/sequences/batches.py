@@ -32,7 +32,7 @@ class Pairs:
 
 @dataclass(frozen=True)
 class WindowBatch:
-    """`history` is [rows, n], with a disliked item's id negative.
+    """One step's histories and targets. `history` is [rows, n], with a disliked item's id negative.
 
     `capacity` is the most rows that any rank has. `numbers` are the rows' own.
     """
@@ -57,7 +57,10 @@ def window_batches(
     stop: int | None = None,
     skipped: int = 0,
 ) -> Iterator[WindowBatch]:
-    """`extras` are `seen` and `negatives`, which are empty unless asked for. `batch_size` is global."""
+    """An epoch's batches.
+
+    `extras` are `seen` and `negatives`, which are empty unless asked for. `batch_size` is global.
+    """
     for window in lanes.windows(["history", "target", *extras], batch_size, seed, stop, skipped):
         block, (steps, capacity) = window.block, window.index.shape
         values = columns(block.values, window.index.flatten()).T.long().unflatten(0, (steps, capacity))

@@ -54,7 +54,7 @@ def every_item(network: SequenceNetwork) -> torch.Tensor:
 
 
 def model_blocks(network: SequenceNetwork, queries: torch.Tensor, items: torch.Tensor) -> Iterator[Block]:
-    """Without the pair counts."""
+    """The model's scores for the catalogue, in blocks, without the pair counts."""
     size = _BLOCK_ROWS[items.device.type]
     for own in items.split(_BLOCK_ITEMS) if len(items) else ():
         keys = network.model.keys(network.embed(own[:0], [own])[1])
@@ -65,7 +65,7 @@ def model_blocks(network: SequenceNetwork, queries: torch.Tensor, items: torch.T
 def _scored_blocks(
     network: SequenceNetwork, history: torch.Tensor, queries: torch.Tensor, items: torch.Tensor
 ) -> Iterator[Block]:
-    """`history` holds the ids behind the `queries`."""
+    """The catalogue's scores with the pair counts. `history` holds the ids behind the `queries`."""
     counted = network.pair_counts.followers(history) if network.pair_counts else None
     for block in model_blocks(network, queries, items):
         if counted:
@@ -74,7 +74,7 @@ def _scored_blocks(
 
 
 def popular_blocks(rows: int, items: torch.Tensor) -> Iterator[Block]:
-    """For users of whom nothing is known. Ids run from common to rare."""
+    """Scores by popularity, for users of whom nothing is known. Ids run from common to rare."""
     size = _BLOCK_ROWS[items.device.type]
     for own in items.split(_BLOCK_ITEMS) if len(items) else ():
         for first in range(0, rows, size):
@@ -120,7 +120,10 @@ def recommend(
     catalogue: torch.Tensor,
     allowed: Pairs | None = None,
 ) -> Found:
-    """For histories of `ids`. Every rank must call it, with the most rows that any has as the `capacity`."""
+    """The `k` best items for histories of `ids`.
+
+    Every rank must call it, with the most rows that any has as the `capacity`.
+    """
     model, (history, _), architecture = network.model, network.history(ids, capacity), None
     if not len(ids):
         queries = history.items[:, 0]

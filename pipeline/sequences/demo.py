@@ -15,7 +15,10 @@ _USERS, _PER_TOPIC = 1500, 50
 
 
 def demo_log(users: int = _USERS, seed: int = 0) -> pa.Table:
-    """A user has two topics, mostly stays in the last one, and within a topic goes on by one to three items."""
+    """The demo's log.
+
+    A user has two topics, mostly stays in the last one, and within a topic goes on by one to three items.
+    """
     random = np.random.default_rng(seed)
     lengths = 3 + random.geometric(0.2, users).clip(max=17)
     owners, steps = np.nonzero(np.arange(lengths.max()) < lengths[:, None])

@@ -20,7 +20,7 @@ _ROWS, _EXAMPLES, _EXAMPLE_ITEMS, _SHOWN = 2048, 6, 5, 6
 
 @torch.no_grad()
 def inspect_expressions(network: SequenceNetwork, lanes: Lanes) -> dict[str, Any]:
-    """On the leader's share of some held-out rows."""
+    """Sample expressions for the report, from the leader's share of some held-out rows."""
     network.set_training(False)
     batch = next(window_batches(lanes, ["seen"], _ROWS, stop=_ROWS))
     if isinstance(network.model, Clauses):
@@ -30,7 +30,7 @@ def inspect_expressions(network: SequenceNetwork, lanes: Lanes) -> dict[str, Any
 
 
 def _inspect_clauses(network: SequenceNetwork, batch: WindowBatch) -> dict[str, Any]:
-    """Every rank takes part, since the lookups are shared."""
+    """Sample clauses with their recommendations. Every rank takes part, since the lookups are shared."""
     found, shown = recommend(network, batch.history, batch.capacity, _SHOWN, batch.seen, every_item(network)), []
     ids, lengths = batch.history.cpu().numpy(), (batch.history != 0).sum(1)
     clauses, trees = (found.architecture.places(), found.architecture.trees(lengths)) if len(ids) else ([], [])

@@ -27,7 +27,10 @@ _MAX_INTERVAL = 4000
 
 @dataclasses.dataclass(frozen=True)
 class _Step:
-    """`candidates` are each row's target, and under a pairwise loss a negative. Otherwise there are `shared` ones."""
+    """The ids of one training step.
+
+    `candidates` are each row's target, and under a pairwise loss a negative. Otherwise there are `shared` ones.
+    """
 
     history: torch.Tensor
     candidates: torch.Tensor
@@ -104,7 +107,10 @@ class SequenceLearner(Learner):
         )
 
     def _with_negatives(self, batch: WindowBatch) -> _Step:
-        """They follow from the seed and the step, and the shared ones are the same on every rank."""
+        """A batch with its negatives.
+
+        They follow from the seed and the step, and the shared ones are the same on every rank.
+        """
         device, targets = self.network.world.device, batch.targets[:, None]
         if self._pairwise:
             own = own_negatives(batch, self.network.vocabulary.counted, self.seed, self.step)

@@ -39,7 +39,9 @@ _BLOCK_ROWS, _ORDER_SAMPLE = 8192, 2**20
 
 @dataclass(frozen=True)
 class LogDataset:
-    """`reading` holds the settings that a raw log is read with, and `counts` what was found in this one.
+    """A prepared log in a folder.
+
+    `reading` holds the settings that a raw log is read with, and `counts` what was found in this one.
 
     `attributes` are those of `read_attributes`, if the items have any.
     """
@@ -55,7 +57,10 @@ class LogDataset:
     attributes: Array | None = None
 
     def refitted(self, periods: int) -> "LogDataset":
-        """Its training rows also hold the targets of that many later periods: validation, and then test."""
+        """The log for a refit.
+
+        Its training rows also hold the targets of that many later periods: validation, and then test.
+        """
         parts = [self.splits[name] for name in ("train", *LATER_TRAINING[:periods])]
         train = EncodedSplit([file for part in parts for file in part.files], _BLOCK_ROWS, sum(p.rows for p in parts))
         return dataclasses.replace(self, splits=self.splits | {"train": train}, key=digest(self.key, periods))
@@ -75,7 +80,7 @@ class LogDataset:
 
 
 def prepare_log(settings: LogSettings, history: int, pairwise: bool, cache: Cache, world: World) -> LogDataset:
-    """Each machine prepares its own copy, since a cache need not be shared."""
+    """Encode a log, or find it in the cache. Each machine prepares its own copy, since a cache need not be shared."""
     machine = world.machine
     if not settings.path:
         settings = machine.from_leader(lambda: demo_log_settings(settings, cache))

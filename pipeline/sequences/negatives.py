@@ -12,10 +12,7 @@ _DRAWS, _POWER = 6, 0.5
 
 
 class SharedNegatives:
-    """`size` items for all the rows of a step, or the whole catalogue if it is no larger.
-
-    Common items carry most of a softmax, so they are drawn more often. `counts` go from common to rare.
-    """
+    """Draws `size` negatives for all the rows of a step, or gives the whole catalogue if it is no larger."""
 
     def __init__(self, counts: Array, size: int) -> None:
         shares = counts[counts > 0] ** _POWER
@@ -33,7 +30,10 @@ class SharedNegatives:
 
 
 def own_negatives(batch: WindowBatch, items: int, *seed: int) -> torch.Tensor:
-    """Of a few draws that follow from the row and the seed, the first that is no training item of the user."""
+    """A negative for each row.
+
+    Of a few draws that follow from the row and the seed, the first that is no training item of the user.
+    """
     keys = mix(batch.numbers[:, None] * _DRAWS + np.arange(_DRAWS) + np.random.default_rng(seed).integers(2**62))
     draws = ids_on(keys % np.uint64(items), batch.targets.device) + FIRST_ID
     clashes = torch.zeros_like(draws).index_add_(

@@ -26,8 +26,9 @@ _ATTRIBUTE_GAIN = 0.5
 
 
 class SequenceNetwork(Network):
-    """`rows` counts the ids. An item's vector is the sum of some rows of the table, which has up to three parts:
+    """An item table and the next-item model that reads it.
 
+    `rows` counts the ids. An item's vector is the sum of some rows of the table, which has up to three parts:
     - A row for each id.
     - With the setting `untied`, a second one that only an item in a history adds. So following an item can differ from
       leading to it.
@@ -105,7 +106,7 @@ class SequenceNetwork(Network):
         )
 
     def embed(self, history: torch.Tensor, others: Sequence[torch.Tensor], spare: int = 0) -> list[torch.Tensor]:
-        """Each tensor of ids with a last axis for its embeddings, and zeros for null ids.
+        """Look up items. Each tensor of ids with a last axis for its embeddings, and zeros for null ids.
 
         TorchRec needs as many lookups on every rank, so a rank with fewer gives the difference as `spare`.
         """

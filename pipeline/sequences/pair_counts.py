@@ -20,14 +20,17 @@ _PENDING_PAIRS = 2**23
 
 @dataclass(frozen=True)
 class PairCounts:
-    """`pairs` are in rising order, each an item's id times 2^32 plus its follower's. `strengths` are log(1 + count)."""
+    """How often each item followed each other one.
+
+    `pairs` are in rising order, each an item's id times 2^32 plus its follower's. `strengths` are log(1 + count).
+    """
 
     pairs: torch.Tensor
     strengths: torch.Tensor
 
     @classmethod
     def of(cls, windows: Iterable[pa.Table], device: torch.device) -> "PairCounts":
-        """From training rows, each a `history` and its `target`."""
+        """Count the pairs from training rows, each a `history` and its `target`."""
         parts = [(np.zeros(1, np.int64), np.zeros(1))]
         for rows in windows:
             history = np.abs(plain(rows["history"]).flatten().to_numpy().reshape(len(rows), -1)[:, -_REACH:])

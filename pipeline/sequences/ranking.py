@@ -21,7 +21,7 @@ Metrics = dict[str, float]
 
 
 def gains(ranks: torch.Tensor) -> torch.Tensor:
-    """[..., METRICS] for ranks that count from 1."""
+    """Each metric's gain, [..., METRICS], for ranks that count from 1."""
     discounts = 1 / torch.log2(ranks + 1.0)
     return torch.stack([(ranks <= k) * gain for k in (5, 10) for gain in (1.0, discounts)], dim=-1)
 
@@ -43,12 +43,12 @@ def candidate_scores(
 
 
 def ranks_of(scores: torch.Tensor) -> torch.Tensor:
-    """Of the first column. Ties count against it, so a constant scorer earns nothing."""
+    """The rank of the first column. Ties count against it, so a constant scorer earns nothing."""
     return (~(scores < scores[..., :1])).sum(-1)
 
 
 def evaluate(network: SequenceNetwork, lanes: Lanes, limit: int | None = None, full: bool = True) -> dict[str, Metrics]:
-    """`sampled` metrics, and `full` ones if asked for. They are NaN if any score of a target is."""
+    """The `sampled` metrics, and `full` ones if asked for. They are NaN if any score of a target is."""
     return evaluate_weights(network, lanes, [network.count_weight], limit, full)[0]
 
 
@@ -107,7 +107,7 @@ def _full_ranks(
     weights: Sequence[float],
     batch: WindowBatch,
 ) -> torch.Tensor:
-    """[weights, rows]"""
+    """Each target's rank in the whole catalogue, [weights, rows]."""
     left_out = batch.seen + Pairs(torch.arange(len(queries), device=queries.device), batch.targets)
     counted = network.pair_counts.followers(batch.history) if network.pair_counts else None
     # The target's score comes from another kernel, so a tie may differ from it by rounding.

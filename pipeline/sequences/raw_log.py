@@ -28,7 +28,7 @@ _ORDER_CURE = "Mend the value, or set data.order_format to a strptime pattern."
 
 
 class RawLog:
-    """Ids are kept as they are written, so that users get their own back."""
+    """The columns of a user's log. Ids are kept as they are written, so that users get their own back."""
 
     def __init__(self, files: list[InputFile], settings: LogSettings, cache: Cache, world: World) -> None:
         self.settings = settings
@@ -47,7 +47,10 @@ class RawLog:
         self._form = settings.order_format or (settings.order and self._order_format(settings.order))
 
     def ids(self, column: str, values: raw.Column) -> pa.LargeStringArray:
-        """Where every id is a number, 12.0 is 12: pandas writes integers so in any file that also has a null."""
+        """A column of ids as text.
+
+        Where every id is a number, 12.0 is 12: pandas writes integers so in any file that also has a null.
+        """
         with blaming(column, "Name a column of ids, written as integers or text."):
             raw.require_all_digits(plain(values))
             return raw.as_text(values) if self._numbered.get(column) else raw.trimmed(values)
@@ -61,7 +64,7 @@ class RawLog:
         return orders
 
     def likes(self, rows: pa.Table) -> Array:
-        """An interaction with no rating is a like."""
+        """Marks the likes. An interaction with no rating is a like."""
         column, threshold = self.settings.rating, self.settings.like_above
         if column is None or threshold is None:
             return np.ones(len(rows), bool)

@@ -41,7 +41,10 @@ class Reinforce:
             pass
 
     def loss_share(self, batch: WindowBatch) -> torch.Tensor:
-        """Each row tries several architectures, and each is judged against the mean of that row's others."""
+        """The controller's loss on a batch.
+
+        Each row tries several architectures, and each is judged against the mean of that row's others.
+        """
         model, samples = self._network.model, self._settings.samples
         with torch.no_grad():
             history, keys = candidates_of(self._network, batch)

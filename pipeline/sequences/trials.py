@@ -32,7 +32,7 @@ _SUMMARIES: dict[str, Any] = {"mean": statistics.fmean, "deviation": statistics.
 
 
 def load_log(job: ManasJob, world: World, key: str | None = None) -> LogDataset:
-    """`key` is the one by which the run folder knows this log, if that is not its own."""
+    """Prepare a job's log. `key` is the one by which the run folder knows this log, if that is not its own."""
     dataset = prepare_log(job.data, job.model.history, job.train.loss == "pairwise", Cache(job.cache), world)
     return dataclasses.replace(dataset, key=key or dataset.key)
 

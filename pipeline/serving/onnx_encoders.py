@@ -48,7 +48,7 @@ def check_expressible(schema: Schema) -> None:
 
 
 def add_encoders(path: Path, schema: Schema) -> None:
-    """To the file that `save_onnx` wrote. Weights in a second file stay there."""
+    """Add the encoders to the file that `save_onnx` wrote. Weights in a second file stay there."""
     import onnx
 
     model = onnx.compose.add_prefix(onnx.load(path, load_external_data=False), _INNER, inplace=True)
@@ -66,7 +66,10 @@ def add_encoders(path: Path, schema: Schema) -> None:
 
 
 def weights_input(name: str, schema: Schema) -> str | None:
-    """A map holds its own weights, so they have no column to be named after."""
+    """The name of the input for a list's weights, if it has any.
+
+    A map holds its own weights, so they have no column to be named after.
+    """
     column = schema.fields[name].weights
     return f"{name}.weights" if column == name else column
 
@@ -186,7 +189,7 @@ class _Encoders:
         )
 
     def _present(self, ids: str) -> Bag:
-        """A negative id is none."""
+        """Given ids as a bag. A negative id is none."""
         return self._op("Max", ids, np.int64(0)), self._cast(self._op("GreaterOrEqual", ids, np.int64(0)), np.float32)
 
     def _input(self, name: str, kind: Any, *lengths: str | int) -> str:
@@ -204,7 +207,7 @@ class _Encoders:
         return self._op("Cast", values, to=np_dtype_to_tensor_dtype(np.dtype(kind)))
 
     def _op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
-        """An input is a name, or a NumPy value."""
+        """Add an operator, and return its output's name. An input is a name, or a NumPy value."""
         from onnx import helper, numpy_helper
 
         names = [

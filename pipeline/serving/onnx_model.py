@@ -26,7 +26,9 @@ _OPSET = 20
 
 
 class _Graph(nn.Module):
-    """Each field comes as ids and weights, both [rows, any length], padded with weight 0.
+    """The network as it is exported.
+
+    Each field comes as ids and weights, both [rows, any length], padded with weight 0.
 
     The scores are [rows], or with several tasks [rows, tasks].
     """
@@ -82,7 +84,7 @@ def onnx_scorer(
 
 
 def save_onnx(network: ClickNetwork, path: Path) -> None:
-    """The network's tables must be whole and on the CPU."""
+    """Write a network as ONNX. The network's tables must be whole and on the CPU."""
     fields, rows = network.schema.fields, torch.export.Dim("rows")
     example = [
         torch.ones(3, 2, dtype=dtype) * bool(dtype.is_floating_point)

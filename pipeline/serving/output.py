@@ -25,7 +25,10 @@ _STAGED_FILES = rf"parts/(.*/)?(part-\d+-[0-9a-f]{{12}}\.parquet|{PARTIAL}|{owne
 
 @dataclass(frozen=True)
 class OutputPart:
-    """`folder` is such as `day=3/`. `sources` hold its rows, and `key` is all else that decides its content."""
+    """One file of the output.
+
+    `folder` is such as `day=3/`. `sources` hold its rows, and `key` is all else that decides its content.
+    """
 
     folder: str
     sources: Sequence[InputFile]
@@ -79,14 +82,14 @@ class Output:
 
     @contextmanager
     def part(self, number: int, notes: Mapping[str, Any]) -> Iterator[pq.ParquetWriter]:
-        """`notes` are stored with the part as they stand when it ends."""
+        """A writer for one part. `notes` are stored with the part as they stand when it ends."""
         seal = self._seals[number]
         with ownership.sealed_parquet(self._staged / seal.name, self._schema, seal) as writer:
             yield writer
             writer.add_key_value_metadata({_NOTES: json.dumps(notes)})
 
     def notes(self) -> list[dict[str, Any]]:
-        """Of every part. All ranks must have finished theirs."""
+        """The notes of every part. All ranks must have finished theirs."""
 
         def of_part(seal: Seal) -> dict[str, Any]:
             with (self._staged / seal.name).open() as file:
@@ -96,7 +99,7 @@ class Output:
         return self._world.map(of_part, self._seals)
 
     def publish(self, summary: dict[str, Any]) -> None:
-        """A folder's `_SUCCESS` holds the summary."""
+        """Put the finished output in place. A folder's `_SUCCESS` holds the summary."""
         if self._world.leads and self._is_file:
             self._join()
         elif self._world.leads:

@@ -20,7 +20,10 @@ def scoring_world(schema: Schema, world: World, sharded: bool | None) -> World:
 
 
 def in_step(work: Iterable[T], world: World, idle: Callable[[], object]) -> Iterator[T]:
-    """A sharded lookup needs every rank, so one whose work is done calls `idle` for each item of the others."""
+    """Yield the work, in step with the other ranks.
+
+    A sharded lookup needs every rank, so one whose work is done calls `idle` for each item of the others.
+    """
     for item in work:
         world.gather(True)
         yield item

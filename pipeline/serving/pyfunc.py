@@ -16,11 +16,11 @@ class _Clicks(Scorer):
 
 class _NextItems(Recommender):
     def predict(self, rows: Any) -> list[dict[str, Any]]:
-        """The column `history` holds each user's items, oldest first."""
+        """Recommendations for each row. The column `history` holds each user's items, oldest first."""
         return list(map(vars, self.recommend(as_table(rows)["history"].to_pylist())))
 
 
 def _load_pyfunc(path: str) -> _Clicks | _NextItems:
-    """MLflow looks for this name."""
+    """Load a logged model. MLflow looks for this name."""
     is_next_item = load_document(Location.of(path) / MANIFEST).get("command") == "manas"
     return _NextItems(path) if is_next_item else _Clicks(path)

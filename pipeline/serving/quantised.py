@@ -23,7 +23,7 @@ logging.getLogger("torch.fx._symbolic_trace").addFilter(lambda record: "is_fx_tr
 
 
 class QuantisedTables:
-    """Whole on every rank. The pooled output stays in float."""
+    """Int8 tables, whole on every rank. The pooled output stays in float."""
 
     shards = ()
 
@@ -47,7 +47,7 @@ class QuantisedTables:
 
 
 def _load(stored: StoredModel, config: Any) -> tuple[torch.Tensor, ...]:
-    """A table's files hold its rows in order."""
+    """One table's quantised rows. A table's files hold its rows in order."""
     wholes, done = (
         [torch.empty(config.num_embeddings, size, dtype=torch.uint8) for size in (config.embedding_dim, 4)],
         0,
@@ -73,7 +73,7 @@ def load_quantised(stored: StoredModel, world: World, allow: str | None) -> Clic
 
 
 def save_quantised(network: ClickNetwork, stored: StoredModel, folder: Location) -> None:
-    """A model folder like the original's. The network's tables must be whole."""
+    """Write a model folder like the original's. The network's tables must be whole."""
     from torchrec.quant.embedding_modules import quantize_state_dict
 
     shards = []

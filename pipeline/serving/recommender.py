@@ -28,7 +28,9 @@ USERS_PER_BATCH = 2048
 
 @dataclass(frozen=True)
 class Recommendation:
-    """`because` lists, for each item, the items of the history's clause behind it, if the model has clauses.
+    """The best items for one history.
+
+    `because` lists, for each item, the items of the history's clause behind it, if the model has clauses.
 
     With no known item in the history, the items are the commonest, and have no scores, expression or reason.
     """
@@ -76,7 +78,10 @@ class Recommender:
         exclude: Collection[Any] | None = None,
         dislikes: Sequence[Collection[Any]] | None = None,
     ) -> list[Recommendation]:
-        """Each history lists a user's own item ids, oldest first, and `dislikes` those of them that were rated low."""
+        """The `k` best items for each history.
+
+        Each history lists a user's own item ids, oldest first, and `dislikes` those of them that were rated low.
+        """
         if dislikes is not None and len(dislikes) != len(histories):
             raise FieldcutError(
                 f"There are {len(histories)} histories and {len(dislikes)} dislikes. Give one for each."

@@ -26,7 +26,7 @@ Columns = Mapping[str, Any]
 
 
 def request_columns(rows: pa.Table, schema: Schema) -> Columns:
-    """Those that Python's values stand for exactly become lists."""
+    """A request's columns. Those that Python's values stand for exactly become lists."""
 
     def is_exact(name: str, kind: pa.DataType) -> bool:
         if pa.types.is_floating(kind):
@@ -78,7 +78,10 @@ class _Ids(dict[Any, int]):
 
 
 class RequestEncoder:
-    """Fields that have one or two ids a row are filled into a matrix, [fields, rows, 2]. Lists come after them."""
+    """Encodes the rows of one request.
+
+    Fields that have one or two ids a row are filled into a matrix, [fields, rows, 2]. Lists come after them.
+    """
 
     def __init__(self, schema: Schema, device: torch.device) -> None:
         self._schema, self._device, self._weighted = schema, device, schema.weighted
@@ -143,7 +146,7 @@ class RequestEncoder:
 
 
 def _holding(types: frozenset[type], names: Collection[str], columns: Columns) -> list[str]:
-    """Those of the columns that hold no other types. Usually all do."""
+    """The named columns that hold no other types. Usually all do."""
     if types.issuperset(map(type, itertools.chain.from_iterable(map(columns.__getitem__, names)))):
         return list(names)
     return [name for name in names if types.issuperset(map(type, columns[name]))]

@@ -117,7 +117,10 @@ class Scorer:
                 raise FieldcutError(f"The rows have no column '{name}', which the model needs. {suggest(name, given)}")
 
     def _check_keys(self, key_sets: set[frozenset[str]]) -> None:
-        """A dict may leave out a null. But a key that never stands beside the column that it resembles is a mistake."""
+        """Refuse misspelled keys.
+
+        A dict may leave out a null. But a key that never stands beside the column that it resembles is a mistake.
+        """
         needed = set(self.columns)
         for keys in key_sets:
             for name in sorted(needed - keys):

@@ -37,7 +37,10 @@ class Choice:
 
 
 class ClickLab:
-    """`count` is the number of fields to keep where a study needs one, and `counts` where it needs several."""
+    """The searches and trainings that click studies share.
+
+    `count` is the number of fields to keep where a study needs one, and `counts` where it needs several.
+    """
 
     def __init__(self, job: StudyJob, dataset: Dataset, folder: RunFolder, world: World) -> None:
         if len(dataset.labels) > 1:
@@ -70,7 +73,7 @@ class ClickLab:
         return [Choice(self.everything, seed, 0.0) for seed in self.seeds]
 
     def choices(self, selection: SelectionSettings, **limit: Any) -> list[Choice]:
-        """One per seed, for a `fields` or a `memory` limit."""
+        """A selector's cut for each seed, for a `fields` or a `memory` limit."""
         return [self.choice(selection, seed, **limit) for seed in self.seeds]
 
     def choice(self, selection: SelectionSettings, seed: int, **limit: Any) -> Choice:

@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Table:
-    """`columns` maps each header to the format of its numbers, or to "" for text."""
+    """A table of findings. `columns` maps each header to the format of its numbers, or to "" for text."""
 
     title: str
     columns: dict[str, str]
@@ -18,7 +18,10 @@ class Table:
 
 @dataclass(frozen=True)
 class Series:
-    """`style` is `line`, `marks`, or `cloud` for grey points behind the others. `y` holds values or `spread`s."""
+    """One set of points in a chart.
+
+    `style` is `line`, `marks`, or `cloud` for grey points behind the others. `y` holds values or `spread`s.
+    """
 
     label: str
     x: Sequence[Any]
@@ -28,7 +31,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """`scale` is that of the x axis: `linear`, `log`, `bytes` or `names`."""
+    """A chart of findings. `scale` is that of the x axis: `linear`, `log`, `bytes` or `names`."""
 
     title: str
     x_label: str
@@ -39,7 +42,7 @@ class Chart:
 
 @dataclass(frozen=True)
 class Findings:
-    """`details` go to `result.json` alone."""
+    """All that one study reports. `details` go to `result.json` alone."""
 
     tables: Sequence[Table]
     charts: Sequence[Chart]

@@ -30,7 +30,10 @@ _TIMINGS = 1000
 
 
 class SequenceLab:
-    """Each of `models=` is a model's name, with any keys of its own: `sasrec model.blocks=2 train.epochs=5`."""
+    """The trainings that next-item studies share.
+
+    Each of `models=` is a model's name, with any keys of its own: `sasrec model.blocks=2 train.epochs=5`.
+    """
 
     def __init__(self, job: SequenceStudyJob, log_key: str, folder: RunFolder, world: World) -> None:
         self.job, self.world, self._store = (
@@ -44,7 +47,7 @@ class SequenceLab:
         return {words: with_model(self.job, words) for words in self.job.models or default}
 
     def records(self, title: str, job: ManasJob) -> list[dict[str, Any]]:
-        """One per seed."""
+        """A model's training record for each seed."""
         log = load_log(job, self.world, self._log_key)
         jobs = [dataclasses.replace(job, seed=seed) for seed in range(job.seed, job.seed + self.job.seeds)]
         return [
@@ -140,7 +143,7 @@ def latency(lab: SequenceLab) -> Findings:
 
 @torch.inference_mode()
 def _milliseconds(job: ManasJob, world: World) -> list[float | None]:
-    """The time does not depend on the weights, so the network is not trained."""
+    """How long one record takes to score. The time does not depend on the weights, so the network is not trained."""
     dataset = load_log(job, world)
     network = new_network(dataset, job, 0, World.alone(world.device), TableTraining())
     network.set_training(False)

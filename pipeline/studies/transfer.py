@@ -47,7 +47,10 @@ def _p_value(full: Sequence[float], pruned: Sequence[float]) -> float | None:
 
 
 def _milliseconds(lab: ClickLab, model: ModelSettings, cuts: Sequence[Cut]) -> list[float]:
-    """The time does not depend on the weights. The cuts take turns, so that a busy machine slows them alike."""
+    """How long each cut takes to score a batch.
+
+    The time does not depend on the weights. The cuts take turns, so that a busy machine slows them alike.
+    """
     networks = [lab.trials.of_model(model).learner(lab.schema.cut(cut), 0).network for cut in cuts]
     batches = [next(lab.trials.valid.loader(network).batches(_TIMED_ROWS)) for network in networks]
     seconds = np.empty((_TIMINGS, len(cuts)))

@@ -38,7 +38,7 @@ class WeightAverage:
             self.seen = step
 
     def move(self, share: float) -> None:
-        """That share of the way to the weights."""
+        """Move the average that share of the way to the weights."""
         pairs = zip(self.weights, self._rows, strict=True)
         weights = [tile.open() if rows is None else tile.open().index_select(0, rows) for tile, rows in pairs]
         torch._foreach_lerp_([tile.open() for tile in self.tiles], weights, share)
@@ -54,7 +54,7 @@ class WeightAverage:
             self.swap()
 
     def swap(self) -> None:
-        """The network gets the average, and the average its weights."""
+        """Exchange the network's weights with their average."""
         for tile, rows, average in zip(self.weights, self._rows, self.tiles, strict=True):
             if rows is None:
                 for own, other in zip(tile.pieces(), average.pieces(), strict=True):

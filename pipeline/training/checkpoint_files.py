@@ -124,7 +124,7 @@ class _ObjectStore(FileSystem):
         self._root.filesystem.move(str(path), str(new_path))
 
     def mkdir(self, path: Any) -> None:
-        """An object store has no folders."""
+        """Does nothing, since an object store has no folders."""
 
     def exists(self, path: Any) -> bool:
         return self._root.at(str(path)).exists()

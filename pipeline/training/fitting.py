@@ -23,7 +23,7 @@ _MIN_GAIN = 3e-4
 
 @dataclass(frozen=True)
 class Validation:
-    """`loss` decides, and lower is better. `note` is shown, and `metrics` are logged."""
+    """The outcome of one validation. `loss` decides, and lower is better. `note` is shown, and `metrics` are logged."""
 
     loss: float
     note: str
@@ -32,7 +32,7 @@ class Validation:
 
 @dataclass(frozen=True)
 class Fit:
-    """`history` holds each validation's epoch and metrics."""
+    """What a training took. `history` holds each validation's epoch and metrics."""
 
     steps: int
     best_step: int
@@ -55,7 +55,10 @@ class _Progress:
 def fit(
     learner: Learner, validate: Callable[[], Validation], title: str, log: Log, checkpoints: Checkpoints, scratch: Path
 ) -> Fit:
-    """Large tables' best weights lie in `scratch`. Where the plan keeps none, training ends with its last average."""
+    """Train, and leave the best weights in the network.
+
+    Large tables' best weights lie in `scratch`. Where the plan keeps none, training ends with its last average.
+    """
     settings, weights, average = learner.settings, learner.network.weights(), learner.weight_average()
     last_step = settings.epochs * learner.steps_per_epoch
     place = learner.network.tables.plan.best

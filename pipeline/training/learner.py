@@ -22,7 +22,10 @@ Steps = Iterator[tuple[int, torch.Tensor]]
 
 
 class Learner(ABC):
-    """The data position and every random draw follow from the seed and `step`, so that is all a resume needs."""
+    """Trains a network, step by step.
+
+    The data position and every random draw follow from the seed and `step`, so that is all a resume needs.
+    """
 
     network: Network
     optimisers: list[torch.optim.Optimizer]
@@ -53,7 +56,7 @@ class Learner(ABC):
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the network and the fused optimiser. It is the same on every rank."""
+        """The learner's state, but for the network and the fused optimiser. It is the same on every rank."""
         return {
             "step": self.step,
             "batch_size": self.batch_size,
@@ -96,7 +99,10 @@ class Learner(ABC):
         return sum(self.network.world.gather(local)) + sum(part.nbytes for state in states for part in state.values())
 
     def default_optimisers(self, parameters: Sequence[torch.Tensor], tables: TableTraining) -> list[Any]:
-        """Replicated tables get no fused optimiser, so they take the same update from an ordinary one."""
+        """The optimisers of the dense weights.
+
+        Replicated tables get no fused optimiser, so they take the same update from an ordinary one.
+        """
         settings, replicas = self.settings, self.network.tables.replicas
         dense = torch.optim.AdamW(
             parameters,
@@ -108,7 +114,7 @@ class Learner(ABC):
         return [dense, RowWiseAdagrad(replicas, tables.learning_rate, eps=tables.eps)] if replicas else [dense]
 
     def batches(self, last: int) -> Iterator[Any]:
-        """Those of the steps from here to `last`."""
+        """The batches of the steps from here to `last`."""
         first, skipped = divmod(self.step, self.steps_per_epoch)
         epochs = (self.epoch(number, skipped * (number == first)) for number in itertools.count(first))
         return itertools.islice(itertools.chain.from_iterable(epochs), max(0, last - self.step))
@@ -132,7 +138,7 @@ class Learner(ABC):
         yield
 
     def reseed(self, *draw: int) -> None:
-        """Ranks must not draw the same dropout masks."""
+        """Seed this step's random draws. Ranks must not draw the same dropout masks."""
         seed, device = hash((self.seed, self.network.world.rank, *draw)) % 2**63, self.network.world.device
         generators = torch.cuda.default_generators if device.type == "cuda" else [torch.default_generator]
         generators[device.index or 0].manual_seed(seed)

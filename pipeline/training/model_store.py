@@ -33,7 +33,9 @@ def save_model(
     accumulators: Sequence[torch.Tensor] = (),
     batch_size: int = 1,
 ) -> None:
-    """Each rank writes its own shards, and for a warm start their `accumulators` as for a batch of one row.
+    """Write a model folder.
+
+    Each rank writes its own shards, and for a warm start their `accumulators` as for a batch of one row.
 
     The manifest comes last, so a folder that has one is whole.
     """
@@ -72,7 +74,7 @@ class StoredModel:
 
     @classmethod
     def open(cls, folder: Location, command: str) -> "StoredModel":
-        """`command` is the one that trains the wanted kind of model."""
+        """Open a model folder. `command` is the one that trains the wanted kind of model."""
         if not (folder / MANIFEST).exists():
             raise FieldcutError(f"{folder} holds no model. Give the model/ folder of a finished run.")
         manifest = load_document(folder / MANIFEST)
@@ -96,7 +98,7 @@ class StoredModel:
                 yield Shard(table, entry["first_row"], entry["first_column"], weights)
 
     def accumulators(self, table: str) -> Iterator[torch.Tensor]:
-        """One for each of the table's `blocks`, as for a batch of one row."""
+        """The Adagrad state of each of the table's `blocks`, as for a batch of one row."""
         for entry in self.manifest["shards"]:
             if entry["table"] == table:
                 yield self.read(_adagrad_file(entry["file"]), entry["adagrad_sha256"])["summed_squares"]

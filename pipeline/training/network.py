@@ -26,7 +26,9 @@ _SEEDED_ROWS = 2**16
 
 
 class Network:
-    """`build` makes the model from the tables. Embeddings start with standard `deviation`.
+    """Embedding tables and the model that reads them.
+
+    `build` makes the model from the tables. Embeddings start with standard `deviation`.
 
     `tables` makes another kind of tables from their configs.
     """
@@ -66,7 +68,7 @@ class Network:
 
     @property
     def table_bytes(self) -> int:
-        """Those that this rank holds."""
+        """The bytes of the tables that this rank holds."""
         return sum(shard.weights.nbytes for shard in self.tables.shards)
 
     def extras(self) -> dict[str, torch.Tensor]:
@@ -88,7 +90,10 @@ class Network:
         return [*(dataclasses.replace(tile, open=partial(self._settled, tile.open())) for tile in shards), *dense]
 
     def share_statistics(self) -> None:
-        """Batch norm measures each rank's own rows. Their mean makes the ranks' models one."""
+        """Average batch norm's statistics over the ranks.
+
+        Batch norm measures each rank's own rows. Their mean makes the ranks' models one.
+        """
         if self.world.size > 1 and self._statistics:
             sum_over_ranks(self._statistics)
             torch._foreach_div_(self._statistics, self.world.size)
@@ -112,7 +117,10 @@ def _seeded_by_parameter(seed: int) -> Iterator[None]:
 
 
 def _initialise(shard: Shard, table: Table, kind: str, deviation: float, seed: int) -> None:
-    """Values depend on the seed, the table's name and the row, and not on how the table is sharded."""
+    """Fill a shard with its first values.
+
+    Values depend on the seed, the table's name and the row, and not on how the table is sharded.
+    """
     first, stop, width = shard.first_row, shard.first_row + len(shard.weights), padded_width(table.embedding_dim)
     for start in range(first - first % _SEEDED_ROWS, stop, _SEEDED_ROWS):
         random = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{table.name}/{start}".encode()))

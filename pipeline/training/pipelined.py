@@ -14,7 +14,10 @@ LossShare = Callable[[KeyedTensor, Any], torch.Tensor]
 
 
 class Pipelined:
-    """`loss_share` takes the pooled embeddings and the batch. Its dense model must average its own gradients."""
+    """Steps through TorchRec's train pipeline.
+
+    `loss_share` takes the pooled embeddings and the batch. Its dense model must average its own gradients.
+    """
 
     def __init__(
         self, sharded: nn.Module, loss_share: LossShare, optimisers: Sequence[torch.optim.Optimizer], world: World
@@ -37,7 +40,7 @@ class Pipelined:
 
 
 class _Step(nn.Module):
-    """The pipeline traces this, to find which part of a batch the tables take."""
+    """The lookup and the loss of one step. The pipeline traces this, to find which part of a batch the tables take."""
 
     def __init__(self, sharded: nn.Module, loss_share: LossShare, ranks: int) -> None:
         super().__init__()
@@ -48,7 +51,7 @@ class _Step(nn.Module):
 
 
 class _Loss(nn.Module):
-    """As a module of its own, it is not traced."""
+    """The part of a step that follows the lookup. As a module of its own, it is not traced."""
 
     def __init__(self, loss_share: LossShare, ranks: int) -> None:
         super().__init__()

@@ -54,7 +54,7 @@ def is_available(device: torch.device) -> bool:
 
 
 class Replayed(Generic[B]):
-    """`work` on a batch, which is a dataclass. It is replayed once one shape has come a few times in a row.
+    """Does `work` on a batch, which is a dataclass. It is replayed once one shape has come a few times in a row.
 
     `changed` lists what the work changes for a batch, and `reseed` sets the random draws of the next one.
     `replays` counts the batches that were replayed.

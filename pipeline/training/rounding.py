@@ -23,6 +23,6 @@ def round_tables(network: Network) -> None:
 
 
 def _through_int8(values: torch.Tensor) -> torch.Tensor:
-    """As TorchRec quantises rows."""
+    """Values rounded as TorchRec quantises rows to int8."""
     packed = torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(values.cpu().contiguous(), 8)
     return torch.ops.fbgemm.FusedNBitRowwiseQuantizedSBHalfToFloat(packed, 8)

@@ -28,7 +28,7 @@ class Tile:
 
     @classmethod
     def of(cls, name: str, values: torch.Tensor, whole: Sequence[int] = (), corner: Sequence[int] = ()) -> "Tile":
-        """By default it is all of the tensor."""
+        """A tile of these values. By default it is all of the tensor."""
         shape = tuple(values.shape)
         return cls(name, tuple(whole or shape), tuple(corner or [0] * len(shape)), shape, values.dtype, lambda: values)
 

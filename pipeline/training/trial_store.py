@@ -29,14 +29,16 @@ _KEY = "[0-9a-f]{24}"
 
 @dataclass(frozen=True)
 class Trial:
-    """`record` holds the validation and test metrics, and what the training took."""
+    """One finished training. `record` holds the validation and test metrics, and what the training took."""
 
     folder: Location
     record: dict[str, Any]
 
     @cached_property
     def _scores(self) -> dict[str, Array]:
-        """Of a click model's `valid` rows. Its files of test scores begin and end at the `test_edges`.
+        """The stored scores of a click model's `valid` rows.
+
+        Its files of test scores begin and end at the `test_edges`.
 
         Format version 1 has all the `test` scores here instead.
         """
@@ -60,7 +62,7 @@ class Trial:
         return scores[first - starts[0] : stop - starts[0]]
 
     def save_scores(self, valid: Array, test: Iterable[tuple[int, Array]], world: World) -> None:
-        """`test` holds this rank's runs of scores, each after the number of its first row."""
+        """Store the trial's scores. `test` holds this rank's runs of scores, each after the number of its first row."""
         self.discard_scores(world)
         edges = set[int]()
         for first, scores in test:
@@ -74,7 +76,7 @@ class Trial:
 
 
 class TrialStore:
-    """`folders` are run folders to look in. New trials go to the first."""
+    """Finds or runs trainings by their keys. `folders` are run folders to look in. New trials go to the first."""
 
     def __init__(self, folders: Sequence[Location], checkpoint_seconds: float, cache: Cache, world: World) -> None:
         self._cache = cache
@@ -87,7 +89,10 @@ class TrialStore:
         train: Callable[[Location], dict[str, Any]],
         fits: Callable[[Trial], bool] = bool,
     ) -> Trial:
-        """`train` is given the trial's folder, and returns its record. A stored trial is used only if it `fits`."""
+        """The trial with this key, trained if need be.
+
+        `train` is given the trial's folder, and returns its record. A stored trial is used only if it `fits`.
+        """
         if (trial := self.find(key, with_model, fits)) is None:
             place = self._folders[0] / f"trials/{key}"
             record = train(place)
@@ -136,5 +141,5 @@ class TrialStore:
 
 
 def _by_task(scores: Array) -> Array:
-    """[rows, tasks]. Format version 1 has one task, and no axis for it."""
+    """Scores as [rows, tasks]. Format version 1 has one task, and no axis for it."""
     return scores.reshape(len(scores), -1)

@@ -86,7 +86,7 @@ class Moments:
 
 
 def added(sums: list[torch.Tensor], terms: list[torch.Tensor]) -> list[torch.Tensor]:
-    """In double precision. At first there are no `sums`."""
+    """Add terms to running sums, in double precision. At first there are no `sums`."""
     return [each + term for each, term in zip(sums, terms, strict=True)] if sums else [term.double() for term in terms]
 
 

@@ -54,7 +54,7 @@ class EffectMoments:
         self._tasks = list(zip(*(each.cpu().numpy() for each in (*sums, covariances)), strict=True))
 
     def surgeons(self, columns: Sequence[int]) -> list[Surgeon]:
-        """One for each task, with only these columns open."""
+        """A surgeon for each task, with only these columns open."""
         surgeons, first_weight = [], self._tasks[0][0][-1, -1]
         for gram, shared, squares, covariance in self._tasks:
             weight, means = gram[-1, -1], gram[-1] / gram[-1, -1]
@@ -83,7 +83,10 @@ def lasting_shares(effects: Effects, validation: Iterable[Rows]) -> list[float]:
 
 @dataclasses.dataclass(frozen=True)
 class Counted:
-    """With no `surgeons`, it has no opinion. `shares` are the fields' lasting shares, and `rows` those counted."""
+    """What the counted clicks say that fields are worth.
+
+    With no `surgeons`, it has no opinion. `shares` are the fields' lasting shares, and `rows` those counted.
+    """
 
     surgeons: Sequence[Surgeon] = ()
     shares: Sequence[float] = ()
@@ -97,7 +100,10 @@ class Counted:
         return divergence * self._share(columns) * (wary_prior(divergence, self.rows) if wary else 1)
 
     def prior(self, columns: Sequence[int], divergence: float, rows: float) -> float:
-        """For the share of the network's `divergence` that holds. For weak fields the counts speak, so it need not."""
+        """The prior for the share of the network's `divergence` that holds.
+
+        For weak fields the counts speak, so it need not.
+        """
         return wary_prior(divergence, rows) * min(1.0, 2 * self._share(columns)) if self.surgeons else 1.0
 
     def remove(self, columns: Sequence[int]) -> None:

@@ -20,5 +20,8 @@ def holding_share(impact: Impact, rows: float, divergence: float, prior: float =
 
 
 def wary_prior(divergence: float, rows: float) -> float:
-    """A divergence too small for the labels of that many rows to confirm is as likely noise as signal."""
+    """The prior share of a divergence that holds.
+
+    A divergence too small for the labels of that many rows to confirm is as likely noise as signal.
+    """
     return rows * divergence / (rows * divergence + 2)

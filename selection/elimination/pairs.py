@@ -24,12 +24,12 @@ def _directions(fields: int, tasks: int) -> int:
 
 
 def pair_bytes(fields: int, tasks: int) -> int:
-    """At the peak: two matrices for each task, and those that compare one task's."""
+    """The most memory that counting pairs takes: two matrices for each task, and those that compare one task's."""
     return 4 * (2 * tasks + 7) * (fields * _directions(fields, tasks)) ** 2
 
 
 class PairCounts:
-    """Every rank must add as many batches."""
+    """Sums over the training rows that show which pairs of fields interact. Every rank must add as many batches."""
 
     def __init__(self, fields: int, tasks: int, device: torch.device) -> None:
         self._directions = _directions(fields, tasks)
@@ -95,7 +95,7 @@ class PairCounts:
 
 
 def _correlations(moments: torch.Tensor, fields: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """[fields, directions, fields, directions], and the matrices that first whiten each field's own directions."""
+    """Whitened correlations, [fields, directions, fields, directions], and each field's whitening matrix."""
     means = moments[-1, :-1]
     covariance = (moments[:-1, :-1] - torch.outer(means, means)).view(fields, -1, fields, len(means) // fields)
     variances, axes = torch.linalg.eigh(covariance.diagonal(0, 0, 2).permute(2, 0, 1))

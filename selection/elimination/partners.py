@@ -16,7 +16,7 @@ class Partners:
         self._gone: Step | None = None
 
     def observe(self, effects: Mapping[Move, float], pairs: Iterable[tuple[str, str]]) -> None:
-        """`effects` are this round's, and `pairs` are those that the model had not learned."""
+        """Take note of one round. `effects` are this round's, and `pairs` are those that the model had not learned."""
         if (gone := self._gone) and gone.move.fields and gone.worth > 2 * gone.error:
             name = gone.move.fields[0]
             before = {Move((other,)): gone.worth for pair in pairs if name in pair for other in pair} | dict(

@@ -22,7 +22,10 @@ _STRONGER = 4
 
 @dataclass(frozen=True)
 class _Bid:
-    """`lasting` is the share of the divergence that should outlast retraining. `least` is another opinion's worth."""
+    """A proposed move with its estimated worth.
+
+    `lasting` is the share of the divergence that should outlast retraining. `least` is another opinion's worth.
+    """
 
     move: Move
     columns: tuple[int, ...]
@@ -146,7 +149,7 @@ class Round:
         return chosen
 
     def _bid(self, move: Move, surgeon: Surgeon, counted: Counted, closed: Collection[int] = ()) -> _Bid:
-        """`closed` holds the columns of the moves already proposed in this round."""
+        """Estimate one move. `closed` holds the columns of the moves already proposed in this round."""
         impact = surgeon.impact(columns := self._columns[move])
         divergence = max(impact.divergence, self._surprises.get(move, 0) * impact.unaided)
         if not closed and (move,) in self._tried:
@@ -165,7 +168,10 @@ class Round:
         return _Bid(move, columns, impact, divergence, lasting, least_reported, per_cost)
 
     def _at_least(self, move: Move, worth: float) -> float:
-        """A field is worth at least what it would gain with an open partner, once the model learns the pair."""
+        """A move's worth, raised for pairs.
+
+        A field is worth at least what it would gain with an open partner, once the model learns the pair.
+        """
         return max([worth, *(self._floors[name] for name in move.fields if name in self._floors)])
 
     def _try(self, bids: Sequence[_Bid]) -> tuple[float, float]:
@@ -179,7 +185,7 @@ class Round:
         return self._tried[moves]
 
     def _sound(self, bids: Sequence[_Bid]) -> list[_Bid]:
-        """Those of the bids that cost about what they were thought to, found by halving."""
+        """The bids that cost about what they were thought to, found by halving."""
         if self._try(bids)[0] <= 2 * sum(bid.divergence for bid in bids) + 2 / self._surgeon.rows:
             return list(bids)
         if len(bids) == 1:

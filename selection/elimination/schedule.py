@@ -27,7 +27,9 @@ _WIDTH_CHOICES = 3
 
 
 class Elimination(Selector):
-    """Each training row sees a random subset of the open fields, so the model learns to do without any of them.
+    """The default selector.
+
+    Each training row sees a random subset of the open fields, so the model learns to do without any of them.
 
     After `warm_up` of the steps, rounds on validation rows take the moves that lose least per unit of cost,
     `pace` of those that remain each time. The order of the moves is the quality-cost curve.
@@ -158,7 +160,10 @@ class Elimination(Selector):
         return [self.budget.halvings(table, axis, sizes[axis][table]) for axis in AXES if self._ledger.users(table)]
 
     def _quota(self, moves_left: int, offered: int) -> int:
-        """A table offers one halving a round. To take most of those would halve tiny tables along with large ones."""
+        """How many moves this round may take.
+
+        A table offers one halving a round. To take most of those would halve tiny tables along with large ones.
+        """
         share = min(moves_left + max(0, moves_left - _CROWD), 2 * offered)
         return max(1, math.floor(share * self._pace))
 

@@ -17,8 +17,11 @@ _RIDGE = 0.01
 
 @dataclass(frozen=True)
 class Impact:
-    """`divergence` is how far a move shifts the predictions (KL divergence) once the other fields make up for it,
-    and `unaided` how far if they do not. `worth` is what the labels say that the log loss rises by."""
+    """What closing some columns does.
+
+    `divergence` is how far a move shifts the predictions (KL divergence) once the other fields make up for it, and
+    `unaided` how far if they do not. `worth` is what the labels say that the log loss rises by.
+    """
 
     divergence: float
     unaided: float

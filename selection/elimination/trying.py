@@ -18,7 +18,7 @@ _ROWS, _ROWS_PER_COLUMN = 2048, 4
 
 
 class Trying:
-    """It keeps the first few batches that it is shown, with all `columns` open."""
+    """Measures moves on a few real rows. It keeps the first few batches that it is shown, with all `columns` open."""
 
     def __init__(self, columns: Sequence[int]) -> None:
         self._columns, self._rows_wanted = columns, max(_ROWS, _ROWS_PER_COLUMN * len(columns))
@@ -35,7 +35,7 @@ class Trying:
             self._logits.append(logits)
 
     def _new_groups(self, groups: Groups | None) -> int:
-        """The first row of a group has nothing to be compared with."""
+        """The number of groups that begin in these rows. The first row of a group has nothing to be compared with."""
         if groups is None:
             return 0
         sum_over_ranks([sizes := groups.numbers.bincount(minlength=groups.count)])
@@ -75,7 +75,7 @@ class Trying:
         return max(divergence, 0.0), float((totals[1] / totals[2]).nan_to_num().max()) / math.sqrt(free)
 
     def _centred(self, columns: torch.Tensor, curvature: torch.Tensor) -> tuple[torch.Tensor, float]:
-        """Without what lies between groups, if there are any; and the share of the variance that this keeps."""
+        """The columns less their groups' means, if there are groups; and the share of the variance that this keeps."""
         if not (of_batches := [groups for batch in self._batches if (groups := batch.probe.rows.groups)]):
             return columns, 1.0
         groups = Groups(torch.cat([each.numbers for each in of_batches]), of_batches[0].count)

@@ -17,7 +17,7 @@ class GroupSums:
         self._sums = torch.zeros(groups.count, tasks, columns + 2, device=groups.numbers.device)
 
     def add(self, groups: Groups, columns: torch.Tensor, weights: torch.Tensor) -> None:
-        """`columns` is [rows, tasks, columns], and `weights` [rows, tasks]."""
+        """Add some rows. `columns` is [rows, tasks, columns], and `weights` [rows, tasks]."""
         weights = weights.unsqueeze(2)
         self._sums.index_add_(0, groups.numbers, torch.cat([columns * weights, weights, weights > 0], dim=2))
 
@@ -27,12 +27,12 @@ class GroupSums:
 
     @property
     def means(self) -> torch.Tensor:
-        """[groups, tasks, columns]: what the constants take out of each column."""
+        """The groups' means, [groups, tasks, columns]: what the constants take out of each column."""
         return _EXPLAINED * self._sums[..., :-2] / self._sums[..., -2:-1].clamp(min=1e-30)
 
     @property
     def products(self) -> torch.Tensor:
-        """[tasks, columns, columns]: what they take out of the columns' weighted products."""
+        """What the groups' constants take out of the columns' weighted products: [tasks, columns, columns]."""
         return self.means.permute(1, 2, 0).double() @ self._sums[..., :-2].transpose(0, 1).double()
 
     @property

@@ -11,7 +11,7 @@ _CHANCE_ERRORS = 2.5
 
 
 class Census:
-    """Its pairs of sums are of the clicks, and of the other rows. It needs no scores."""
+    """Counts of the judged rows. Its pairs of sums are of the clicks, and of the other rows. It needs no scores."""
 
     def __init__(self, parts: Parts) -> None:
         form = parts.form

@@ -31,7 +31,7 @@ class Slices:
 
 
 def tally(parts: Parts) -> list[list[Tally]]:
-    """For each fold, one for each of the `models`."""
+    """Tally the rows: for each fold, a tally for each of the `models`."""
     sampled = SAMPLED_ROWS // len(parts.fold_rows)
     return tally_slices(
         parts, Slices(parts.fold_rows, lambda part: ((n, own) for n, _, own in part.by_fold()), sampled)
@@ -99,13 +99,13 @@ def compare(rows: Scored | Parts, metric: str) -> Difference:
 
 
 def _deltas(models: Sequence[Tally], metric: str) -> list[float]:
-    """One for each seed."""
+    """The change in a metric, for each seed."""
     seeds = len(models) // 2
     return [models[seeds + seed].values[metric] - models[seed].values[metric] for seed in range(seeds)]
 
 
 def _influence(models: Sequence[Tally], rows: Scored, metric: str) -> Array:
-    """Of each row, on the mean of those deltas."""
+    """Each row's influence on the mean of those changes."""
     seeds, influence = len(rows.full), np.zeros(len(rows.labels))
     for index, (model, scores) in enumerate(zip(models, rows.models, strict=True)):
         own = model.influence(metric, _with(rows, scores, metric == "group_auc"))
@@ -118,7 +118,7 @@ def _with(rows: Scored, scores: Array, with_groups: bool) -> Rows:
 
 
 def _sample(models: Sequence[Array], share: float) -> Array:
-    """[models, rows]. The draw depends on the part alone, and not on the rank that holds it."""
+    """A sample of scores, [models, rows]. The draw depends on the part alone, and not on the rank that holds it."""
     if share >= 1:
         return np.stack(models)
     chosen = np.random.default_rng(len(models[0])).random(len(models[0])) < share

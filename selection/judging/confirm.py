@@ -39,7 +39,9 @@ def confirm_cut(
     growth: float = 1.0,
     floor: float = 0.0,
 ) -> list[Attempt]:
-    """`estimates` are the search's losses after each number of steps, from 0.
+    """Retrain points of the curve until one clears.
+
+    `estimates` are the search's losses after each number of steps, from 0.
 
     `retrain` compares the cut after some steps with the full model, on rows that the search did not use. The verdict
     will have `growth` times as many, and a margin of `floor` at the least.
@@ -69,7 +71,10 @@ def confirm_cut(
 
 
 def _likely_loss(estimate: float, measured: float, difference: Difference) -> float:
-    """On few rows, one retraining is far noisier than the estimate. Each counts by its precision."""
+    """A point's loss, from the search's estimate and one retraining.
+
+    On few rows, one retraining is far noisier than the estimate. Each counts by its precision.
+    """
     doubt, reach = (_DOUBT * estimate) ** 2, difference.sample_margin()
     blend = estimate + (measured - estimate) * doubt / max(doubt + difference.sample_error**2, 1e-30)
     return min(max(blend, measured - reach), measured + reach)

@@ -38,7 +38,10 @@ class Difference:
 
     @classmethod
     def of(cls, deltas: Sequence[float], moments: Array) -> "Difference":
-        """`deltas` has one entry per seed, and `moments` are those of all the independent draws."""
+        """The difference on one split.
+
+        `deltas` has one entry per seed, and `moments` are those of all the independent draws.
+        """
         draws, squares, down, up = moments.tolist()
         error = math.sqrt(squares * draws / max(draws - 1, 1))
         deviation = float(np.std(deltas, ddof=1)) if len(deltas) > 1 else 0.0
@@ -46,7 +49,9 @@ class Difference:
 
     @classmethod
     def over_folds(cls, deltas: Array, shares: Array, moments: Array, within: float, inflation: float) -> "Difference":
-        """`deltas` is [folds, seeds], and `shares` weigh the folds. `within` adds up the folds' sampling variances.
+        """The difference over several folds.
+
+        `deltas` is [folds, seeds], and `shares` weigh the folds. `within` adds up the folds' sampling variances.
 
         Folds that train on each other's rows have `inflation` times the sampling variance that their influences show.
         """
@@ -68,7 +73,7 @@ class Difference:
         return self.seed_deviation / math.sqrt(self.seeds)
 
     def sample_margin(self) -> float:
-        """By Student's t, which holds only if the sample has every kind of row that matters."""
+        """The margin by Student's t, which holds only if the sample has every kind of row that matters."""
         return float(stdtrit(max(self.independent_rows - 1, 1), 1 - self.level.rows)) * self.sample_error
 
     def seed_margin(self) -> float:

@@ -26,7 +26,10 @@ ONE_LOOK = Level()
 
 @dataclass(frozen=True)
 class Look:
-    """It has this many `seeds` in each of the first `folds` folds. The first fold is the data's own split."""
+    """One point at which a verdict may stop.
+
+    It has this many `seeds` in each of the first `folds` folds. The first fold is the data's own split.
+    """
 
     folds: int
     seeds: int
@@ -45,7 +48,10 @@ def plan_looks(seeds: int | None, folds: int) -> list[Look]:
     sizes = [(1, FIRST_SEEDS), (second, math.ceil(_SECOND / second)), (folds, (_THIRD + folds // 2) // folds)]
 
     def rows_share(count: int) -> float:
-        """Looks at the same rows take the same chance with them, once."""
+        """Each look's share of the chance that the rows mislead.
+
+        Looks at the same rows take the same chance with them, once.
+        """
         return sum(share for (own, _), share in zip(sizes, _SHARES, strict=True) if own == count)
 
     return [
@@ -55,5 +61,5 @@ def plan_looks(seeds: int | None, folds: int) -> list[Look]:
 
 
 def most_trainings(looks: Sequence[Look]) -> int:
-    """Of each model."""
+    """The most trainings of each model that these looks take."""
     return len({(fold, seed) for look in looks for fold in range(look.folds) for seed in range(look.seeds)})

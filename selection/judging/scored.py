@@ -103,7 +103,7 @@ class Parts:
         return cls(lambda: [rows], rows.take(np.arange(0)), [len(own.labels) for *_, own in rows.by_fold()])
 
     def between(self, before: int, after: int) -> "Parts":
-        """With two of the `models` as the full and the pruned one."""
+        """The same parts, with two of the `models` as the full and the pruned one."""
 
         def pair(part: Scored) -> Scored:
             return replace(part, full=[part.models[before]], pruned=[part.models[after]])

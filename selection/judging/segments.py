@@ -27,7 +27,7 @@ class Segment:
 
 
 def compare_segments(parts: Parts, column: Column, metrics: Sequence[str]) -> list[Segment]:
-    """For each value that has enough rows to judge, in the order of their names."""
+    """The change within each value that has enough rows to judge, in the order of their names."""
     sizes = _judged_values(parts, column)
     sampled = np.cumsum(np.minimum(list(sizes.values()), _SAMPLED_ROWS)) * len(parts.form.models)
     turns, found = dict(zip(sizes, sampled // _SAMPLED_AT_ONCE, strict=True)), []
@@ -41,7 +41,7 @@ def compare_segments(parts: Parts, column: Column, metrics: Sequence[str]) -> li
 
 
 def _judged_values(parts: Parts, column: Column) -> dict[str, int]:
-    """With their rows."""
+    """The values that have enough rows to judge, with their numbers of rows."""
     own: dict[str, Array] = {}
     for part in parts.read():
         values = column(part)

@@ -14,7 +14,10 @@ _HOPE = 1.5
 
 
 def goes_on(verdicts: Sequence[Verdict], tolerance: Tolerance, now: Look, last: Look) -> bool:
-    """`verdicts` are those of all the tasks. More trainings cannot mend an interval that gives no bound."""
+    """Whether to take another look.
+
+    `verdicts` are those of all the tasks. More trainings cannot mend an interval that gives no bound.
+    """
     if any(verdict.outcome == "worse" for verdict in verdicts):
         return False
     trusted = (verdict.deciding for verdict in verdicts if verdict.deciding and verdict.bound is not None)

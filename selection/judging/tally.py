@@ -13,7 +13,7 @@ Rows = tuple[Array, Array, Array, Array | None]
 
 
 class Tally:
-    """`sample` holds some of the scores, with the least and the greatest.
+    """Running sums of one model's metrics. `sample` holds some of the scores, with the least and the greatest.
 
     Each sampled score has a bin, and so has each gap between two. So AUC is exact if the sample holds all the scores,
     and otherwise off by at most about one over its size. Every group must come in one call of `add`.
@@ -53,7 +53,7 @@ class Tally:
 
     @functools.cached_property
     def values(self) -> dict[str, float]:
-        """Once all rows are added. Those that the rows leave undefined are NaN.
+        """The metrics, once all rows are added. Those that the rows leave undefined are NaN.
 
         The calibration error is the gap between predicted and observed clicks, summed over the score deciles, as a
         share of the observed clicks.

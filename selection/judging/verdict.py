@@ -22,7 +22,9 @@ from fieldcut.selection.judging.tolerance import Tolerance
 
 @dataclass(frozen=True)
 class Verdict:
-    """`interval` and `auc_delta` are always about AUC. `metric` names what decided, and `deciding` is its change.
+    """Whether a cut is safe, with the evidence.
+
+    `interval` and `auc_delta` are always about AUC. `metric` names what decided, and `deciding` is its change.
 
     `seeds` counts those of all the folds. `bound` is the most that the cut can lose, if the interval can be trusted.
     `blockers` says what kept a cut from being safe, and `needs` how much data would settle an open question.
@@ -55,7 +57,10 @@ def judge(
     level: Level = ONE_LOOK,
     doubts: Sequence[str] = (),
 ) -> Verdict:
-    """`tallies` are those of the rows, if they are at hand. `doubts` are the caller's reasons to distrust the rows."""
+    """The verdict on some scored rows.
+
+    `tallies` are those of the rows, if they are at hand. `doubts` are the caller's reasons to distrust the rows.
+    """
     parts = Parts.of(rows)
     tallies, seeds, folds = tallies or tally(parts), len(parts.form.full), len(parts.fold_rows)
     header = (tolerance.metric, tolerance.loss, seeds * folds, folds, parts.rows)
@@ -105,7 +110,10 @@ def _is_defined(metric: str, tallies: Sequence[Sequence[Tally]]) -> bool:
 def _changes(
     parts: Parts, tallies: Sequence[Sequence[Tally]], census: Census, tolerance: Tolerance, level: Level
 ) -> dict[str, Difference]:
-    """Those that can only block `safe` keep the narrower interval of Student's t and of a single look."""
+    """The change in every metric.
+
+    Those that can only block `safe` keep the narrower interval of Student's t and of a single look.
+    """
     models = [model for of_fold in tallies for model in of_fold]
     unseen = census.unseen(min(model.least for model in models), max(model.greatest for model in models))
     metrics = ["auc", "ne", "logloss", "click_ratio_error", "calibration_error"]

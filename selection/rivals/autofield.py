@@ -61,4 +61,4 @@ class AL2(AutoField):
 
 
 class AL3(AL1, AL2):
-    """Both ablations at once."""
+    """AutoField with both of the paper's ablations at once."""

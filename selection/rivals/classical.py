@@ -42,7 +42,7 @@ class Classical(Ranking):
 
 
 class PCA(Classical):
-    """Absolute loadings, added up over the fewest components that explain 99.9%, but at most `components`."""
+    """Ranks by absolute loadings on the fewest components that explain 99.9%, but at most `components`."""
 
     def __init__(self, *args: Any, components: int | None = 8, **sampling: Any) -> None:
         super().__init__(*args, **sampling)
@@ -56,7 +56,7 @@ class PCA(Classical):
 
 
 class Lasso(Classical):
-    """Absolute weights. Columns and labels are standardised, so that one `penalty` suits any data."""
+    """Ranks fields by absolute weights. Columns and labels are standardised, so that one `penalty` suits any data."""
 
     def __init__(self, *args: Any, penalty: float = 0.03, **sampling: Any) -> None:
         super().__init__(*args, **sampling)

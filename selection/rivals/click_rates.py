@@ -10,7 +10,10 @@ from fieldcut.selection.selector import Probe
 
 
 class ClickRates(Ranking):
-    """It is blind to copies, to pairs, and to what changes after the training rows."""
+    """Ranks fields by the variance of their click rates.
+
+    It is blind to copies, to pairs, and to what changes after the training rows.
+    """
 
     def count(self, training: Iterable[Rows], validation: Iterable[Rows], tasks: int) -> None:
         counts = ClickCounts(self.costs.ids, tasks, self.device)

@@ -8,7 +8,10 @@ from fieldcut.selection.rivals.learned import LearnedGates
 
 
 class IDARTS(LearnedGates):
-    """The gates add up to 1, which shrinks the model's input. With `rescale` they average 1 instead."""
+    """Gates that are one softmax over the fields.
+
+    The gates add up to 1, which shrinks the model's input. With `rescale` they average 1 instead.
+    """
 
     def __init__(
         self, *args: Any, learning_rate: float = 0.001, every: int = 2, warm_up: float = 0.1, rescale: bool = False

@@ -18,7 +18,7 @@ _MEASURED_POINTS = 48
 class Ranking(Selector):
     @abstractmethod
     def scores(self, probes: Sequence[Probe]) -> list[float]:
-        """One per field, the same on every rank. Higher means keep."""
+        """A score for each field, the same on every rank. Higher means keep."""
 
     def conclude(self, probes: Sequence[Probe]) -> list[Step]:
         return _trace(self, self.scores(probes), probes)

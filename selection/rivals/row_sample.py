@@ -16,7 +16,7 @@ _FOLDS, _PRIOR_ROWS = 5, 20
 
 @dataclass(frozen=True)
 class Numbers:
-    """`columns` is [rows, fields]."""
+    """Sampled rows with one number for each field. `columns` is [rows, fields]."""
 
     columns: Array
     labels: Array
@@ -50,7 +50,7 @@ class RowSample:
             self._items[name].append((row_keys[row][new[row]], ids[new[row]], shares[new[row]]))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A checkpoint holds every rank's rows."""
+        """The state for a checkpoint. A checkpoint holds every rank's rows."""
         items = {name: [tuple(_joined(batches))] for name, batches in self._items.items()}
         rows = [tuple(_joined(self._rows))]
         return vars(self) | {"_rows": rows, "_items": items, "_seen": rows[0][0]}
@@ -63,7 +63,10 @@ class RowSample:
             self._rows, self._items = [], {name: [] for name in self._fields}
 
     def numbers(self, encoding: str) -> Iterator[Numbers]:
-        """For each task. `codes` is the weighted sum of a row's ids, and `rates` that of their out-of-fold rates."""
+        """The sample as numbers, for each task.
+
+        `codes` is the weighted sum of a row's ids, and `rates` that of their out-of-fold rates.
+        """
         keys, all_labels, all_weights = _joined(self._rows)
         order, items = np.argsort(keys), [_joined(self._items[name]) for name in self._fields]
         for labels, weights in zip(all_labels[order].T, all_weights[order].T, strict=True):

@@ -13,7 +13,9 @@ _START = 5.0
 
 
 class ShuffleGate(LearnedGates):
-    """`penalty` is per field, so that it carries over between schemas. Rows are shuffled within a rank's batch.
+    """Gates that mix each field with another row's.
+
+    `penalty` is per field, so that it carries over between schemas. Rows are shuffled within a rank's batch.
 
     `travel` is the learning rate times the steps, so that the gates can close in a run of any length.
     """

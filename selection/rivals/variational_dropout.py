@@ -13,7 +13,10 @@ _TEMPERATURE = 0.1
 
 
 class VariationalDropout(LearnedGates):
-    """All gates start equal, and `penalty` does not depend on the batch size. The original does neither."""
+    """Learns a dropout rate for each field.
+
+    All gates start equal, and `penalty` does not depend on the batch size. The original does neither.
+    """
 
     def __init__(self, *args: Any, learning_rate: float = 0.01, penalty: float = 0.002) -> None:
         super().__init__(*args, learning_rate=learning_rate)
@@ -29,5 +32,5 @@ class VariationalDropout(LearnedGates):
         return self._penalty * self.logits.sigmoid().sum()
 
     def update(self, probes: Sequence[Probe]) -> None:
-        """The training step's backward pass has left this rank's gradient."""
+        """Step the rates. The training step's backward pass has left this rank's gradient."""
         self.descend(self.gradients()[0], self.logits.new_ones(()))

@@ -33,7 +33,10 @@ def count_values(
     scratch: Path,
     world: World,
 ) -> list[Counted]:
-    """`chunks` hold a table's number, and some of this rank's values with their counts. All ranks get one result."""
+    """Count the values of every table.
+
+    `chunks` hold a table's number, and some of this rank's values with their counts. All ranks get one result.
+    """
     runs = list(_spill(chunks, scratch))
     turns = -(-sum(world.gather(sum(entries for _, entries in runs))) // (_RUN_ENTRIES * world.size))
     distinct, common, trimmed_at = np.zeros(tables, np.int64), _COUNTS.empty_table(), _RUN_ENTRIES

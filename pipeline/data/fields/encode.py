@@ -123,7 +123,7 @@ def field_hashes(name: str, schema: Schema, rows: pa.Table, encoded: pa.Array) -
 
 
 def without_nulls(values: Column, nulls: list[str] | None) -> Column:
-    """With null in place of the column's own spellings of it."""
+    """A column with null in place of the column's own spellings of it."""
     if not nulls:
         return values
     is_null = per_distinct(values, lambda distinct: marks(pc.is_in(as_text(distinct, ()), pa.array(nulls))))
@@ -213,12 +213,18 @@ def _encode_bags(name: str, schema: Schema, rows: pa.Table) -> pa.Array:
 
 
 def knot_scale(spec: Field) -> Array:
-    """Between knots a position is linear in asinh, so a long tail does not crush the rest."""
+    """A field's knots on the scale that they are blended on.
+
+    Between knots a position is linear in asinh, so a long tail does not crush the rest.
+    """
     return np.arcsinh(spec.knots or [0.0])
 
 
 def knot_positions(numbers: Array, scales: Sequence[Array]) -> Array:
-    """`numbers` is [fields, rows], and `scales` has each field's `knot_scale`. Knot k has row k + 1."""
+    """Where each number lies among its field's knots.
+
+    `numbers` is [fields, rows], and `scales` has each field's `knot_scale`. Knot k has row k + 1.
+    """
     pairs = zip(np.arcsinh(numbers), scales, strict=True)
     positions = [np.interp(own, knots, _knot_rows(len(knots))) for own, knots in pairs]
     return np.where(np.isnan(numbers), NULL_ID, positions).astype(np.float32)
@@ -247,7 +253,7 @@ def _encode_times(seconds: Array) -> pa.Array:
 
 
 def _encode_vectors(values: pa.ChunkedArray, spec: Field) -> pa.Array:
-    """A row per component, weighted by its standardised value: a learned linear map."""
+    """Encode vectors. A row per component, weighted by its standardised value: a learned linear map."""
     length = len(spec.mean or [])
     present, vectors = raw_vectors(values, spec.delimiter, length)
     weights = np.nan_to_num((vectors - np.array(spec.mean)) / np.array(spec.scale)).clip(-10, 10) / np.sqrt(length)

@@ -32,7 +32,7 @@ _DEFAULT_MAX_LENGTH = 100
 
 
 def fit_field(name: str, given: FieldSettings, values: pa.Array, knots: int, own: Table | None) -> Field:
-    """`own` is the table that a team brought for it."""
+    """Fit one field to its training values. `own` is the table that a team brought for it."""
     kind, nulls = str(given.kind), given.nulls or None
     if kind not in _ID_KINDS and (given.table or given.buckets or given.weights or own):
         raise FieldcutError(f"'{name}' is {kind}, but only ids can have a shared table, buckets or weights.")

@@ -20,7 +20,7 @@ MISSING = -1
 
 
 def read_labels(rows: pa.Table, settings: DataSettings) -> Array:
-    """[rows, tasks] of 0 and 1. With several tasks, a label may also be MISSING."""
+    """The labels, [rows, tasks] of 0 and 1. With several tasks, a label may also be MISSING."""
     return np.stack([read_label(rows, name, settings) for name in settings.labels], axis=1)
 
 
@@ -59,7 +59,7 @@ def negative_weight(settings: DataSettings, split: str) -> float:
 
 
 def _equal_to(values: pa.Array, positive: str) -> Array:
-    """Words such as `none` and `-` can be real negative labels."""
+    """Marks the values that count as positive. Words such as `none` and `-` can be real negative labels."""
     text, wanted = as_text(values), as_text(pa.array([positive]), ())[0].as_py()
     is_word = pc.is_in(pc.utf8_lower(text), pa.array(["none", "-", (wanted or "").lower()]))
     text = pc.if_else(is_word, text, without_gaps(text))

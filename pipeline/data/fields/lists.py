@@ -31,7 +31,9 @@ _NUMBERS = re.compile(r"(?:[-+\d.e\s]|nan)*")
 
 
 def as_lists(values: Column, delimiter: str | None = None) -> tuple[Array, pa.Array]:
-    """Each row's length, and all rows' items end to end. A null row is empty, and a lone value is a list of one.
+    """A column as lists.
+
+    Each row's length, and all rows' items end to end. A null row is empty, and a lone value is a list of one.
 
     Text is cut at the `delimiter`, or with none read as a list is printed.
     """

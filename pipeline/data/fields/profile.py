@@ -25,7 +25,10 @@ _MIN_ROWS_PER_CLASS = 10
 
 @dataclass
 class FieldProfile:
-    """`distinct` is exact for a field with a vocabulary of its own. All else is measured on the samples."""
+    """What was measured of one field.
+
+    `distinct` is exact for a field with a vocabulary of its own. All else is measured on the samples.
+    """
 
     kind: str
     distinct: int | None
@@ -52,7 +55,7 @@ class FieldProfile:
         )
 
     def flag_leak(self, reason: str, has_knots: bool) -> None:
-        """Ids that later rows do not have cannot leak into them."""
+        """Mark the field as a leak. Ids that later rows do not have cannot leak into them."""
         if not self.leak and (has_knots or (self.unseen_share or 0) < 0.9):
             self.flags.append(f"{_LEAK} ({reason})")
 
@@ -124,14 +127,14 @@ def unseen(bags: Bags, table: Table) -> Array:
 
 
 def _pattern(bags: Bags, values: pa.Array | None) -> bytes:
-    """Equal for two fields that hold the same values, even under other names."""
+    """A hash that is equal for two fields that hold the same values, even under other names."""
     renamed = b"" if values is None else values.dictionary_encode(null_encoding="encode").indices.to_numpy().tobytes()
     weights = b"" if bags.weights is None else bags.weights.tobytes()
     return hashlib.sha256(renamed + weights + bags.offsets.tobytes()).digest()
 
 
 def _best_alone(bags: Mapping[str, Bags], labels: Mapping[str, Array]) -> Estimate | None:
-    """For the task that the field tells most about."""
+    """The field's AUC alone, for the task that it tells most about."""
     of_tasks = (_auc_alone(bags, *own) for own in zip(labels["train"].T, labels["valid"].T, strict=True))
     return max(filter(None, of_tasks), key=lambda alone: alone.value, default=None)
 

@@ -58,7 +58,7 @@ class Table:
 
     @property
     def unseen_id(self) -> int:
-        """The vocabulary's rows follow it."""
+        """The row for unseen values. The vocabulary's rows follow it."""
         return UNSEEN_ID + self.knots
 
     @property
@@ -68,7 +68,10 @@ class Table:
 
 @dataclass(frozen=True)
 class Schema:
-    """With `wide`, each table has a twin of width 1 that takes the same ids. The fingerprint does not cover that."""
+    """Fields, their tables and their vocabularies.
+
+    With `wide`, each table has a twin of width 1 that takes the same ids. The fingerprint does not cover that.
+    """
 
     fields: dict[str, Field]
     tables: list[Table]
@@ -134,7 +137,7 @@ class Schema:
         return self._with_only(tables)
 
     def cut_like(self, other: "Schema") -> "Schema":
-        """With the other's fields, widths and data types, and the rows of the tables that it shrank."""
+        """This schema with the other's fields, widths and data types, and the rows of the tables that it shrank."""
         from fieldcut.selection.tables import Cut
 
         own = {table.name: table for table in self.tables}
@@ -171,7 +174,7 @@ class Schema:
 
     @classmethod
     def load(cls, location: Location) -> "Schema":
-        """A team's own table config loads too. It has no fields yet, and its ids are `given`.
+        """Read a stored schema. A team's own table config loads too. It has no fields yet, and its ids are `given`.
 
         Wide tables are left out, since the model that is trained decides whether there are any.
         """

@@ -11,7 +11,10 @@ from fieldcut.pipeline.data.sources.values import plain
 
 
 def write_run(rows: pa.Table, key: str, scratch: Path) -> tuple[Path, int]:
-    """`key` is a column of text. Returns the run and its number of rows."""
+    """Write rows to disk in the order of their key's hash.
+
+    `key` is a column of text. Returns the run and its number of rows.
+    """
     hashes = (hash_text(plain(rows[key])) >> 32).astype(np.uint32)
     run = rows.append_column("hash", pa.array(hashes)).take(np.argsort(hashes)).combine_chunks()
     path = scratch / uuid.uuid4().hex

@@ -12,7 +12,9 @@ from fieldcut.pipeline.data.sources.values import Array
 
 @dataclass(frozen=True)
 class TaskTotals:
-    """Of the rows that have this label. `thinned` and `whole` each hold the weight of the 0s and that of the 1s.
+    """Totals over the rows that have this label.
+
+    `thinned` and `whole` each hold the weight of the 0s and that of the 1s.
 
     Downsampling thins the rows whose first label is 0, and leaves the others whole.
     """
@@ -38,7 +40,7 @@ class TaskTotals:
         return cls(parts[0].label, rows, positives, thinned, whole)
 
     def class_weights(self, negative_weight: float = 1) -> list[float]:
-        """Of the 0s and of the 1s, if each thinned row stands for `negative_weight` rows."""
+        """The weight of the 0s and of the 1s, if each thinned row stands for `negative_weight` rows."""
         return [thinned * negative_weight + whole for thinned, whole in zip(self.thinned, self.whole, strict=True)]
 
     def rate(self, negative_weight: float = 1) -> float:
@@ -52,5 +54,5 @@ def label_columns(tasks: int) -> list[str]:
 
 
 def by_task(labels: Sequence[str], figures: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """As results hold them: the first task's figures, and if there are several, all of them under `tasks`."""
+    """Figures as results hold them: the first task's figures, and if there are several, all of them under `tasks`."""
     return figures[0] | ({"tasks": dict(zip(labels, figures, strict=True))} if labels[1:] else {})

@@ -40,7 +40,7 @@ _PATTERNS = {STANDARD: _ISO, **_NUMERIC} | {
 
 
 def name_words(name: str) -> list[str]:
-    """`unixReviewTime` and `unix_review_time` give the same words."""
+    """The words of a column's name. `unixReviewTime` and `unix_review_time` give the same words."""
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
@@ -72,7 +72,10 @@ def time_format(name: str, values: Column, declared: bool = False) -> str | None
 
 
 def as_seconds(values: Column, form: str | None, strict: bool = True) -> Array:
-    """Nulls become NaN, and so does what is no time unless `strict`. With no `form`, numbers only give an order."""
+    """Times as seconds since 1970.
+
+    Nulls become NaN, and so does what is no time unless `strict`. With no `form`, numbers only give an order.
+    """
     values = raw.plain(values)
     if family(values.type) == "time":
         return as_numbers(values.cast(pa.timestamp("us"), safe=False).cast(pa.int64())) / 1e6
@@ -90,7 +93,7 @@ def day_names(days: Array) -> Array:
 
 
 def _parse(text: pa.Array, form: str, strict: bool) -> Array:
-    """Each value by `form` if that fits it, else by any spelling that cannot be misread, else as a count from 1970."""
+    """Read each value by `form`, else by any spelling that cannot be misread, else as a count from 1970."""
     seconds, left = np.full(len(text), np.nan), np.flatnonzero(raw.marks(text.is_valid()))
     # One time in a hundred from the year 2033 looks like a date with its hour, so that needs all the values.
     hourly = len(left) > 1 and matches(text.drop_null(), _NUMERIC["%Y%m%d%H"]).all()
@@ -131,7 +134,10 @@ def _spreadsheet_seconds(days: Array) -> Array:
 
 
 def _epoch_seconds(numbers: Array) -> Array:
-    """Each value's size tells its unit: seconds stay below 1e11 until the year 5138, but for "no end" in 9999."""
+    """Counts from 1970 as seconds.
+
+    Each value's size tells its unit: seconds stay below 1e11 until the year 5138, but for "no end" in 9999.
+    """
     units = np.digitize(np.abs(numbers), [1e11, 1e14, 1e17])
     seconds, usual = numbers / 1000.0**units, np.bincount(units[np.isfinite(numbers)], minlength=1).argmax()
     # Among milliseconds, a date near 1970 is as small as seconds would be.

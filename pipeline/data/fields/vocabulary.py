@@ -69,14 +69,20 @@ class Vocabulary:
         return self if size >= len(self) else Vocabulary(self.entries.slice(0, size))
 
     def grown(self, newer: "Vocabulary", max_size: int) -> "Vocabulary":
-        """Every value keeps its id and gains its newer count. New values follow, as far as there is room."""
+        """This vocabulary with newer rows counted in.
+
+        Every value keeps its id and gains its newer count. New values follow, as far as there is room.
+        """
         ids, counts = self._exact.find(newer._values) + FIRST_ID, self.entries["count"].to_numpy().copy()
         counts[ids[ids >= FIRST_ID] - FIRST_ID] += newer.entries["count"].to_numpy()[ids >= FIRST_ID]
         added = newer.entries.filter(ids < FIRST_ID).slice(0, max(0, max_size - len(self)))
         return Vocabulary(pa.concat_tables([pa.table({"value": self._values, "count": counts}), added]))
 
     def ids(self, values: Column) -> Array:
-        """A value that is not there as it stands may be there in another spelling, or be a word for null."""
+        """Each value's id.
+
+        A value that is not there as it stands may be there in another spelling, or be a word for null.
+        """
         require_all_digits(values := plain(values))
         ids = self._exact.find(spelled(values))
         if len(missing := np.flatnonzero(ids < 0)):
@@ -121,7 +127,7 @@ class Vocabulary:
 
 
 class _Index:
-    """Arrow's own lookup would rebuild a hash table of the whole vocabulary on every call."""
+    """A hash index of values. Arrow's own lookup would rebuild a hash table of the whole vocabulary on every call."""
 
     def __init__(self, values: pa.LargeStringArray) -> None:
         hashes = hash_text(values)

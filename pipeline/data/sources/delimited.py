@@ -114,7 +114,10 @@ def _holds_rows(row: list[str], delimiter: str) -> bool:
 
 
 def _fitted(row: list[str], names: list[str], line: int) -> list[str]:
-    """Only a blank line, or separators at the end of a line, may change the number of values."""
+    """A row with as many values as the header has.
+
+    Only a blank line, or separators at the end of a line, may change the number of values.
+    """
     if not "".join(row).strip():
         return [""] if len(names) == 1 else []
     if any(row[len(names) :]) or any(names[len(row) :]):
@@ -126,7 +129,7 @@ def _fitted(row: list[str], names: list[str], line: int) -> list[str]:
 
 
 def _table(rows: list[str], names: list[str], delimiter: str, decimals: dict[int, bool] | None) -> pa.Table:
-    """Unnamed columns go: they come from a trailing separator, or hold a data frame's index.
+    """Rows of text as a table. Unnamed columns go: they come from a trailing separator, or hold a data frame's index.
 
     With `decimals`, the first values of each column settle there whether its commas are decimal ones.
     """

@@ -50,7 +50,10 @@ class InputFile:
 
 
 def find_files(text: str, pattern: str | None = None) -> list[InputFile]:
-    """In natural order, so that day_2 comes before day_10. Of patterns written a|b, the first that matches picks."""
+    """The named files in natural order, so that day_2 comes before day_10.
+
+    Of patterns written a|b, the first that matches picks.
+    """
     root = Location.of(text)
     if root.info().is_file:
         return [InputFile.of(root, root.parent)]
@@ -84,7 +87,7 @@ def find_files(text: str, pattern: str | None = None) -> list[InputFile]:
 
 
 def _picked(names: list[str], patterns: str) -> list[str]:
-    """A hidden file is picked only by a pattern that begins as it does."""
+    """The names that a pattern matches. A hidden file is picked only by a pattern that begins as it does."""
     for pattern in patterns.split("|"):
         found = [name for name in names if pattern.startswith((".", "_")) or not _HIDDEN.search(name)]
         found = [name for name in found if any(fnmatch.fnmatch(end, pattern) for end in (name, Path(name).name))]

@@ -16,7 +16,7 @@ _ROW_GROUP = 2**17
 
 
 def as_table(frame: Any) -> pa.Table:
-    """A pandas index becomes a column only if it has a name."""
+    """Any frame as an Arrow table. A pandas index becomes a column only if it has a name."""
     try:
         table = pa.table(frame)
     except (pa.ArrowException, TypeError, ValueError) as error:

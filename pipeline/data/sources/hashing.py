@@ -44,5 +44,5 @@ def hash_text(values: pa.LargeStringArray) -> NDArray[np.uint64]:
 
 
 def hash_values(values: Column) -> NDArray[np.uint64]:
-    """Equal for values that are one id, whatever their type."""
+    """Hashes that are equal for values that are one id, whatever their type."""
     return per_distinct(values, lambda distinct: hash_text(as_text(distinct).fill_null("")))

@@ -20,7 +20,9 @@ from fieldcut.pipeline.data.sources.values import type_without_views, without_vi
 
 @dataclass(frozen=True)
 class Part:
-    """`partitions` come from the folders below the given path, and `constants` also from that path itself.
+    """One input file.
+
+    `partitions` come from the folders below the given path, and `constants` also from that path itself.
 
     `cells` counts its values, with lists and long strings counting for several.
     """
@@ -57,7 +59,7 @@ class Part:
             return without_views(reader.read(self._stored(columns), use_threads=False))
 
     def _stored(self, columns: Sequence[str]) -> list[str]:
-        """At least one, to count the rows by."""
+        """The stored columns to read. There is at least one, to count the rows by."""
         return [name for name in dict.fromkeys(columns) if name in self.types] or list(self.types)[:1]
 
 

@@ -72,7 +72,9 @@ class _SideTable:
 
 
 class Source:
-    """`types` holds each column's type, and `untyped` the columns whose strings may be numbers.
+    """Input files, read as one table.
+
+    `types` holds each column's type, and `untyped` the columns whose strings may be numbers.
 
     `scored` names the columns of a model that is to score these rows.
     """
@@ -196,7 +198,10 @@ class Source:
         self._sides |= dict.fromkeys(added, side)
 
     def _joined(self, units: Iterable[Unit]) -> list[Unit]:
-        """Small files share a unit, or each would cost as much Python as a whole chunk does."""
+        """Join neighbouring units.
+
+        Small files share a unit, or each would cost as much Python as a whole chunk does.
+        """
         groups: list[list[Unit]] = []
         rows = 0
         for unit in units:
@@ -225,7 +230,7 @@ class Source:
 
 
 def _on_this_machine(parts: Sequence[Part], cache: Cache, world: World) -> list[Part]:
-    """Text that another machine converted lies in that one's cache."""
+    """The parts as this machine can read them. Text that another machine converted lies in that one's cache."""
     files = {index: Path(*Path(part.parquet.path).parts[-3:]) for index, part in enumerate(parts) if part.is_text}
     replicate([str(file.parent) for file in files.values()], cache, world)
     return [

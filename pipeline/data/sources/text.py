@@ -26,7 +26,10 @@ _CODECS = {".gz": "gzip", ".gzip": "gzip", ".deflate": "gzip", ".bz2": "bz2", ".
 
 
 def converted(file: InputFile, settings: TextSettings, expected: Sequence[str], scoring: bool, cache: Cache) -> Path:
-    """The header is known by its `expected` columns, the label first. When `scoring`, rows with no values stay."""
+    """The Parquet copy of a text file.
+
+    The header is known by its `expected` columns, the label first. When `scoring`, rows with no values stay.
+    """
     entry, location = cache.entry("text", file.identity, settings, expected, scoring), file.location
     if entry.exists():
         return entry / "rows.parquet"
@@ -73,7 +76,7 @@ def _write(tables: Iterator[pa.Table], target: Path) -> None:
 
 
 def _json_tables(head: list[str], rest: Iterable[str], scratch: Path) -> Iterator[pa.Table]:
-    """Any line may bring a new key, so the rows wait on disk until all the keys are known."""
+    """JSON lines as tables. Any line may bring a new key, so the rows wait on disk until all the keys are known."""
     lines: Iterable[str] = itertools.chain(head, rest)
     # A file that is one JSON list counts as one line of many rows.
     lines = ["".join(lines)] if "".join(head).lstrip().startswith("[") else lines

@@ -55,7 +55,7 @@ def blaming(column: str, cure: str) -> Iterator[None]:
 
 
 def family(kind: pa.DataType) -> str:
-    """Types of one family can stand for each other across files."""
+    """The name of a type's family. Types of one family can stand for each other across files."""
     if pa.types.is_dictionary(kind):
         return family(kind.value_type)
     if isinstance(kind, pa.BaseExtensionType):
@@ -78,7 +78,10 @@ def plain(values: Column) -> pa.Array:
 
 
 def type_without_views(kind: pa.DataType) -> pa.DataType:
-    """Few of Arrow's functions take the views in which Polars holds text and bytes."""
+    """A type with ordinary text and bytes in place of views.
+
+    Few of Arrow's functions take the views in which Polars holds text and bytes.
+    """
     if pa.types.is_dictionary(kind):
         return pa.dictionary(kind.index_type, type_without_views(kind.value_type), kind.ordered)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
@@ -87,7 +90,7 @@ def type_without_views(kind: pa.DataType) -> pa.DataType:
 
 
 def without_views(rows: Any) -> Any:
-    """Of a table or a batch."""
+    """A table or a batch, cast to types without views."""
     schema = pa.schema([column.with_type(type_without_views(column.type)) for column in rows.schema])
     return rows if schema == rows.schema else rows.cast(schema)
 
@@ -120,7 +123,10 @@ def text_column(values: Sequence[Any]) -> pa.StringArray:
 
 
 def python_column(values: Sequence[Any]) -> pa.Array:
-    """Values of several types become text, since Arrow would turn some of them into the type of others."""
+    """Python's values as an Arrow column.
+
+    Values of several types become text, since Arrow would turn some of them into the type of others.
+    """
     types = {type(value) for value in values if value is not None}
     has_pairs = types == {list} and any(isinstance(value[0], tuple) for value in values if value)
     if len(types) == 1 and types != {dict} and not has_pairs:
@@ -130,7 +136,7 @@ def python_column(values: Sequence[Any]) -> pa.Array:
 
 
 def spelled(values: Column) -> pa.LargeStringArray:
-    """Text as it stands, a whole float as an integer, and bytes that are not text in hexadecimal."""
+    """Values as text: text as it stands, a whole float as an integer, and bytes that are not text in hexadecimal."""
     values = plain(values)
     if pa.types.is_floating(values.type):
         numbers = values.cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -181,7 +187,10 @@ def without_gaps(values: Column) -> pa.LargeStringArray:
 
 
 def as_numbers(values: Column, strict: bool = True) -> NDArray[np.float64]:
-    """Nulls become NaN, and so do words unless `strict`. Durations and times of day are in seconds."""
+    """A column as floats.
+
+    Nulls become NaN, and so do words unless `strict`. Durations and times of day are in seconds.
+    """
     values = plain(values)
     if family(values.type) == "string":
         return per_distinct(values, lambda distinct: _parse_numbers(without_gaps(distinct), strict))

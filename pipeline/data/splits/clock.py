@@ -34,7 +34,7 @@ class Clock:
     until: float = np.inf
 
     def read(self, rows: pa.Table) -> Array:
-        """A row with no time comes before all others, so it trains."""
+        """Each row's time. A row with no time comes before all others, so it trains."""
         with blaming(self.column, self.cure):
             return np.nan_to_num(as_seconds(rows[self.column], self.form, strict=False), nan=NO_TIME)
 

@@ -13,7 +13,9 @@ from fieldcut.pipeline.data.splits.split import Deal
 
 @dataclass(frozen=True)
 class Deals:
-    """`searches[n]` has the training and validation rows for a search that the first n + 1 `folds` are to judge.
+    """The ways in which folds and searches split the rows.
+
+    `searches[n]` has the training and validation rows for a search that the first n + 1 `folds` are to judge.
 
     A search keeps about half of the training rows at the least, so there are fewer searches than folds.
     """
@@ -36,7 +38,10 @@ def deal_at_random(cuts: tuple[float, float], train_over_test: float, most: int)
 
 
 def deal_by_time(cuts: tuple[float, float], times: Array, clock: Clock, settings: DataSettings, most: int) -> Deals:
-    """Each fold ends where the test rows of the one before it begin, for as long as half the training rows remain."""
+    """Folds with a rolling origin.
+
+    Each fold ends where the test rows of the one before it begin, for as long as half the training rows remain.
+    """
     folds, searches = [Deal(cuts, SPLITS)], [Deal(cuts, SPLITS)]
     while len(folds) < most:
         end = folds[-1].edges[1]

@@ -22,7 +22,10 @@ _MIN_SAMPLED_UNITS = 64
 
 @dataclass(frozen=True)
 class Rule:
-    """`cuts` are the times, or the points of (0, 1), at which validation and test begin."""
+    """How rows are assigned to splits.
+
+    `cuts` are the times, or the points of (0, 1), at which validation and test begin.
+    """
 
     method: str
     cuts: tuple[float, float] = (0.0, 0.0)
@@ -129,7 +132,7 @@ def group_keys(values: pa.ChunkedArray, row_numbers: Array) -> Array:
 
 
 def plan_tasks(sources: Mapping[str, Source], settings: DataSettings, world: World) -> list[Task]:
-    """`sources` holds either `path` or the three splits."""
+    """Divide the reading into tasks. `sources` holds either `path` or the three splits."""
     given = "path" not in sources
     by_time = not given and settings.split in ("auto", "time")
     bounded = settings.since is not None or settings.until is not None
@@ -183,7 +186,7 @@ def plan_tasks(sources: Mapping[str, Source], settings: DataSettings, world: Wor
 
 
 def _sampled(tasks: Sequence[Task], rate: float) -> list[Task]:
-    """A small sample of a large input skips most units unread."""
+    """Tasks that read only that `rate` of the rows. A small sample of a large input skips most units unread."""
     sampled = []
     for splits in dict.fromkeys(task.splits for task in tasks):
         alike = [task for task in tasks if task.splits == splits]

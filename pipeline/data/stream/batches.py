@@ -28,7 +28,9 @@ _NEVER = -(2**31)
 
 @dataclass(frozen=True)
 class Batch(Pipelineable):
-    """`ids`, their weights and `lengths` go field by field, and `sizes` counts each field's ids.
+    """One step's rows on one rank.
+
+    `ids`, their weights and `lengths` go field by field, and `sizes` counts each field's ids.
 
     They may end in filler rows, since TorchRec needs as many rows on every rank. The rest does not.
     `labels` and `weights` are [rows, tasks]. A label that is missing has weight 0.
@@ -52,7 +54,7 @@ class Batch(Pipelineable):
         )
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        """For TorchRec's train pipeline. A batch is made on its device."""
+        """Does nothing, but TorchRec's train pipeline calls it. A batch is made on its device."""
         return self
 
     def record_stream(self, stream: torch.Stream) -> None:
@@ -138,7 +140,7 @@ class Loader:
     def batches(
         self, batch_size: int, seed: tuple[int, ...] = FIXED_ORDER, stop: int | None = None, skipped: int = 0
     ) -> Iterator[Batch]:
-        """`batch_size` is global. Every rank yields the same number of batches."""
+        """An epoch's batches. `batch_size` is global. Every rank yields the same number of batches."""
         wanted, salt = (
             [*self._labels, "weight", *(FIELD + name for name in self._fields)],
             int(np.random.default_rng(seed).integers(2**62)),
@@ -168,7 +170,7 @@ class Loader:
                 )
 
     def _labels_and_weights(self, window: Window) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each is [steps, capacity, tasks]."""
+        """A window's labels and row weights, each [steps, capacity, tasks]."""
         values = self._values(window, [*self._labels, "weight"]).permute(1, 2, 0).contiguous()
         labels, weights = values[..., :-1], values.view(torch.float32)[..., -1:]
         factors = torch.where(labels[..., :1] == 0, self._negative_weights, 1) * (labels != MISSING)
@@ -176,7 +178,7 @@ class Loader:
 
     @staticmethod
     def _values(window: Window, names: list[str]) -> torch.Tensor:
-        """[channels, steps, capacity]"""
+        """The named columns of a window, [channels, steps, capacity]."""
         channels = [channel for name in names for channel in window.channels.of[name]]
         is_range = channels == list(range(channels[0], channels[-1] + 1))
         values = window.block.values[slice(channels[0], channels[-1] + 1) if is_range else channels]
@@ -205,7 +207,10 @@ class Loader:
     def _ragged(
         self, run: _Run, window: Window, lengths: torch.Tensor, draws: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Every step gets as many ids. The spare ones have weight 0, and are spread over the rows."""
+        """The bags of lists whose lengths vary.
+
+        Every step gets as many ids. The spare ones have weight 0, and are spread over the rows.
+        """
         block, (steps, rows) = window.block, lengths.shape
         before = block.values[window.channels.first_length : window.channels.of[FIELD + run.names[0]][0]].sum(0)
         sizes = block.values[window.channels.first_length :].sum(0)
@@ -231,7 +236,7 @@ class Loader:
         return ids.long().view(steps, run.capacity), weights.view(torch.float32).view(steps, run.capacity), padded.int()
 
     def _known(self, run: _Run, ids: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-        """With the row for unseen values in place of those that a shrunk table lost, and of those that are hidden."""
+        """The ids, with the row for unseen values in place of hidden ones and of those that a shrunk table lost."""
         if run.is_shrunk:
             ids = ids.where(ids < run.table_rows, run.unseen)
         if run.first_threshold is None:
@@ -244,7 +249,10 @@ def _joined(parts: Sequence[Any]) -> Any:
 
 
 def _by_step(slots: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-    """Each of a row's slots is [fields, steps, rows]. The result has them as TorchRec wants, [steps, all the rest]."""
+    """Rearrange ids or weights by step.
+
+    Each of a row's slots is [fields, steps, rows]. The result has them as TorchRec wants, [steps, all the rest].
+    """
     fields, steps, rows = slots[0].shape
     result = slots[0].new_empty((steps, fields, rows, len(slots)), dtype=dtype)
     for number, slot in enumerate(slots):

@@ -28,7 +28,9 @@ class Channels:
 
 @dataclass(frozen=True)
 class Block:
-    """`values` is [channels, rows], and `items` [2, items]: the ids and weights of the ragged lists, row by row.
+    """Encoded rows as tensors.
+
+    `values` is [channels, rows], and `items` [2, items]: the ids and weights of the ragged lists, row by row.
 
     Both are int32, with floats as their bits. Row i has the items from offsets[i] to offsets[i + 1], and its place in
     storage is numbers[i]. `offsets` stay on the host, so that nothing waits for the device.
@@ -95,7 +97,7 @@ class Block:
         return Block(self.values[:, start:stop], self.numbers[start:stop], items, offsets - offsets[0])
 
     def shuffled(self, order: torch.Tensor) -> "Block":
-        """`order` is on the host."""
+        """The rows in another `order`, which is on the host."""
         index, items, offsets = order.to(self.values.device, non_blocking=True), self.items, self.offsets
         if items.numel():
             starts, sizes = offsets[:-1][order.numpy()], np.diff(offsets)[order.numpy()]

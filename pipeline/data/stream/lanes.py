@@ -44,7 +44,10 @@ class Window:
 
 
 class Lanes:
-    """If this rank's share of the `columns` takes no more than `room` bytes, it stays on the device once it is read."""
+    """Reads one split in a shuffled order.
+
+    If this rank's share of the `columns` takes no more than `room` bytes, it stays on the device once it is read.
+    """
 
     def __init__(self, folder: Location, split: EncodedSplit, columns: Sequence[str], world: World, room: int) -> None:
         self._folder, self._split, self._world, self.device = folder, split, world, world.device
@@ -117,7 +120,7 @@ class Lanes:
                 yield self._window(parts, channels, np.r_[first:last:batch_size, last])
 
     def _timed_route(self, lane: int, seed: Sequence[int], reached: Array) -> Iterator[tuple[int, int, int, Visit]]:
-        """Each visit after the window that first needs it and its lane, so that all lanes merge in order of need."""
+        """A lane's visits, each after the window that first needs it and the lane, so that lanes merge by need."""
         for before, visit in self.order.route(lane, seed, reached[0], reached[-1]):
             yield int(np.searchsorted(reached, max(before, reached[0]), "right")), lane, before, visit
 

@@ -34,7 +34,7 @@ _CACHE_ROOT = "../.."
 
 @dataclass(frozen=True)
 class EncodedSplit:
-    """`files` holds each file's path, from the data set's folder, and its rows."""
+    """One split's encoded files. `files` holds each file's path, from the data set's folder, and its rows."""
 
     files: list[tuple[str, int]]
     block_rows: int
@@ -44,7 +44,7 @@ class EncodedSplit:
     gaps: list[str] | None = None
 
     def read(self, folder: Location, columns: Sequence[str]) -> Iterator[pa.Table]:
-        """File by file."""
+        """The rows, file by file."""
         for path, _ in self.files:
             with reading_encoded(folder / path) as location, location.open() as stream:
                 yield pq.ParquetFile(stream, page_checksum_verification=True).read(columns)
