@@ -48,16 +48,21 @@ def read_attributes(
         Vocabulary(pa.table({"value": new, "count": np.zeros(len(new), np.int64)})), 2**31 - 3
     )
     ids, pairs, count = vocabulary.ids(names).astype(np.int64), [np.empty(0, np.int64)], 0
-    for owners, values in _values(rows.drop_columns(item), source):
+    unused = [name for name in rows.column_names if name != item]
+    for name, owners, values in _values(rows.drop_columns(item), source):
         distinct = values.drop_null().unique().sort()
+        if name in unused and len(distinct) < len(values) - values.null_count:
+            unused.remove(name)
         numbers = pc.index_in(values, distinct).fill_null(-1).to_numpy()
         pairs.append(np.unique((ids[owners] << 32 | (count + numbers))[(numbers >= 0) & (ids[owners] >= FIRST_ID)]))
         count += len(distinct)
+    for name in unused:
+        say(f"Not used: '{name}' of data.items, in which no two items share a category, a list item or a number.")
     return vocabulary, _matrix(np.concatenate(pairs), FIRST_ID + len(vocabulary))
 
 
-def _values(rows: pa.Table, source: Source) -> Iterator[tuple[Array, pa.Array]]:
-    """For each column, some rows and a value of each. A number or a time has the value of its quantile."""
+def _values(rows: pa.Table, source: Source) -> Iterator[tuple[str, Array, pa.Array]]:
+    """A column's name, some rows and a value of each. A number or a time has the value of its quantile."""
     every = np.arange(len(rows))
     for name in sorted(rows.column_names):
         values = rows[name].combine_chunks()
@@ -65,18 +70,14 @@ def _values(rows: pa.Table, source: Source) -> Iterator[tuple[Array, pa.Array]]:
         with blaming(name, "Mend the value, or leave the column out of data.items."):
             if spec.kind == "multi":
                 lengths, items, _ = raw_bags(name, fit_field(name, spec, values, _QUANTILES, None), rows)
-                yield np.repeat(every, lengths), as_text(items)
+                yield name, np.repeat(every, lengths), as_text(items)
             if spec.kind == "categorical" or spec.both:
-                yield every, as_text(values)
-            if spec.kind in ("numeric", "time"):
+                yield name, every, as_text(values)
+            if spec.kind in ("numeric", "time") or spec.both:
                 numbers = as_seconds(values, spec.format, strict=False)
                 known = np.sort(numbers[has_number := np.isfinite(numbers)])
-                yield (
-                    every[has_number],
-                    pa.array(np.searchsorted(known, numbers[has_number]) * _QUANTILES // max(len(known), 1)),
-                )
-        if spec.kind in ("vector", "ignore"):
-            say(f"Not used: '{name}' of data.items, which holds no categories, lists or single numbers.")
+                quantiles = np.searchsorted(known, numbers[has_number]) * _QUANTILES // max(len(known), 1)
+                yield name, every[has_number], pa.array(quantiles)
 
 
 def _matrix(pairs: Array, ids: int) -> Array:

@@ -35,10 +35,13 @@ class ItemList:
         source.require([item], f"the items of {key}=; give the file a header with that name")
         rows = read_columns(source, [item, *[user] * (user in source.types)])
         ids = vocabulary.ids(log.ids(item, rows[item]))
-        if (unknown := int(np.sum(ids == UNSEEN_ID))) and key == "candidates":
+        if unknown := int(np.sum(ids == UNSEEN_ID)):
+            # Ids that are spelled otherwise would let a banned item through.
             if not (ids >= FIRST_ID).any():
-                raise FieldcutError("The model knows none of the candidates. Check the ids, or train with data.items=.")
-            say(f"Warning: the model does not know {unknown:,} of the candidates, and cannot recommend them.", "yellow")
+                raise FieldcutError(
+                    f"The model knows none of the items of {key}=. Write the ids as the log does, or leave {key}= out."
+                )
+            say(f"Warning: the model does not know {unknown:,} of the items of {key}=, so they are ignored.", "yellow")
         users = log.ids(user, rows[user]) if user in source.types else None
         if users is not None and users.null_count:
             raise FieldcutError(f"Some rows of {key}= have no '{user}'. Give one in every row, or drop that column.")

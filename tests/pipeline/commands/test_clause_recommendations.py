@@ -102,9 +102,10 @@ def test_lists_of_items_hold_for_everyone_or_for_the_users_beside_them(run, trai
     assert recommended(candidates=stock, exclude=own) == ["a:tea-2", "b:tea-1", "c:tea-2"]
     assert recommended(candidates=own) == ["b:tea-2", "c:tea-1"]
     assert recommended(candidates=own, exclude={"item_id": ["tea-1", "gone"]}) == ["b:tea-2"]
-    for columns, message in (({"sku": ["tea-1"]}, "item_id"), ({"item_id": ["x"]}, "none of the candidates")):
-        with pytest.raises(FieldcutError, match=message):
-            recommended(candidates=columns)
+    for columns, message in (({"sku": ["tea-1"]}, "item_id"), ({"item_id": ["TEA-1"]}, "none of the items")):
+        for key in ("candidates", "exclude"):
+            with pytest.raises(FieldcutError, match=message):
+                recommended(**{key: columns})
 
 
 def topics(names):
