@@ -1,3 +1,4 @@
+import gc
 import importlib
 import json
 import os
@@ -31,6 +32,7 @@ def pytest_runtest_setup(item):
 def environment(tmp_path_factory):
     os.environ["FIELDCUT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     quiet_libraries()
+    gc.freeze()  # Or each full collection would spend a second on the libraries' objects.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
 

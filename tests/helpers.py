@@ -27,6 +27,11 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def slow_but(quick, cases):
+    """The cases, of which `make test` runs only the `quick` ones."""
+    return [case if case in quick else slow(case) for case in cases]
+
+
 def write(path, columns, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns), path, **options)

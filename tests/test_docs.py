@@ -14,9 +14,10 @@ from fieldcut.configs.sequence_settings import SEQUENCE_MODEL_SETTINGS
 from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.commands.cli import job_for
 from fieldcut.pipeline.sequences.demo import demo_log
-from tests.helpers import ROOT, write
+from tests.helpers import ROOT, slow_but, write
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+QUICK_PAGES = [ROOT / "README.md", ROOT / "docs/manas.md"]
 
 
 def keys_of(settings, prefix=""):
@@ -49,7 +50,9 @@ def test_every_key_is_documented():
     assert {key for root in roots for key in keys_of(*root)} <= documented
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", slow_but(QUICK_PAGES, [page for page in PAGES if blocks(page, "sh")]), ids=lambda page: page.name
+)
 def test_the_commands_on_a_page_run_as_typed(page, run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -19,6 +19,7 @@ def on_two_ranks(*script):
     return shell(*launch, *script, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}).stdout
 
 
+@pytest.mark.slow
 def test_a_ranker_in_the_train_pipeline_keeps_exactly_its_planted_fields():
     assert ast.literal_eval(on_two_ranks("examples/ranker.py").splitlines()[-1]) == {
         "plain": ["t_user", "t_item", "t_brand"],

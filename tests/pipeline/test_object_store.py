@@ -41,6 +41,7 @@ def s3():
     server.stop()
 
 
+@pytest.mark.slow
 def test_a_whole_job_and_its_scores_keep_no_key(run, s3, capsys):
     url, store = s3
     run("select", f"data.path={url('clicks')}", "train.epochs=1", "budget.fields=2", "verdict.seeds=1", out=url("run"))

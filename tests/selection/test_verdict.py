@@ -12,6 +12,7 @@ from fieldcut.selection.judging.difference import Difference, moments_of
 from fieldcut.selection.judging.scored import Categories, Scored
 from fieldcut.selection.judging.tolerance import Tolerance
 from fieldcut.selection.judging.verdict import judge
+from tests.helpers import slow_but
 
 
 @functools.cache
@@ -101,7 +102,7 @@ def test_test_rows_of_one_class_give_no_auc(harmless):
     assert (verdict.outcome, verdict.auc_delta) == ("inconclusive", None)
 
 
-@pytest.mark.parametrize("clicks", [1, 30, 300, 1500])
+@pytest.mark.parametrize("clicks", slow_but([300], [1, 30, 300, 1500]))
 @pytest.mark.parametrize(
     "name", ["the same, with row weights", "the same, with tied scores", "the same, in whole groups"]
 )

@@ -17,6 +17,7 @@ from tests.helpers import QUICK, ROOT, assert_all_end, result_of, scores_in, she
 TORCHX = ("torchx", "run", "-s", "local_cuda")
 
 
+@pytest.mark.slow
 def test_with_no_arguments_the_demo_recovers_its_fields_and_ends_safe(tmp_path):
     for own in ("models", "configs", "pipeline", "random"):
         (tmp_path / f"{own}.py").write_text("raise ImportError('the user owns this file')")
@@ -37,6 +38,7 @@ def test_with_no_arguments_the_demo_recovers_its_fields_and_ends_safe(tmp_path):
     assert all(text in screen.decode() for text in ("Searching", "━", "Kept: ", "Dropped, no signal: ", "Safe: "))
 
 
+@pytest.mark.slow
 def test_train_and_predict_components_take_awkward_paths(clicks, tmp_path):
     folder = tmp_path / "year=2019/$$ ${app_id}, é"
     shell(*TORCHX, "torchx_components/train.py", f"data.path={clicks}", *QUICK, f"out={folder}")
@@ -86,6 +88,7 @@ def test_a_job_listens_on_loopback_holds_its_folder_and_ends_on_ctrl_c(clicks, t
 
 
 @pytest.mark.parametrize("victim", [slow("scheduler"), slow("agent"), "worker"])
+@pytest.mark.slow
 def test_killing_any_process_ends_them_all(clicks, tmp_path, victim):
     with training(clicks, tmp_path) as (job, processes, _):
         {"scheduler": job, "agent": processes[0], "worker": processes[-1]}[victim].kill()

@@ -34,6 +34,7 @@ def test_the_kubernetes_request_has_a_pod_per_machine():
     assert "leader=env:VC_SELECT_0_HOSTS" in container["command"]
 
 
+@pytest.mark.slow
 def test_a_request_has_a_gpu_unless_the_job_is_for_cpus():
     gpus = [kubernetes_job(*keys)[1][0]["resources"]["limits"].get("nvidia.com/gpu") for keys in ([], ["device=cpu"])]
     assert gpus == ["1", None]

@@ -40,6 +40,7 @@ def test_noise_is_not_worth_adding_through_the_component(dropped, tmp_path):
     assert result_of(tmp_path)["verdict"]["outcome"] == "no_gain"
 
 
+@pytest.mark.slow
 def test_a_stored_cut_is_judged_as_its_run_did_and_then_on_new_rows(run, clicks, tmp_path, capsys):
     keys = [*KEYS, "verdict.seeds=2"]
     first = run("select", f"data.path={clicks}", *keys, "budget.memory=4%", "selection.pace=0.3", out=tmp_path / "may")

@@ -74,6 +74,7 @@ def test_splits_and_names_reach_compare_as_they_are(frame, tmp_path):
     assert result.verdict.auc_delta < 0 and result.verdict["rows"] == 3000
 
 
+@pytest.mark.slow
 def test_the_example_notebook_runs_and_shows_its_report(tmp_path):
     notebook = nbformat.read(ROOT / "examples/notebook.ipynb", 4)
     nbclient.execute(notebook, cwd=tmp_path)

@@ -20,10 +20,10 @@ from fieldcut.pipeline.runtime.memory import Needs
 from fieldcut.pipeline.training.checkpoints import Checkpoints
 from fieldcut.selection.registry import SELECTORS
 from fieldcut.selection.tables import load_tables
-from tests.helpers import QUICK, scores_in, slow, write
+from tests.helpers import QUICK, scores_in, slow_but, write
 
 SHORT = ("train.epochs=3", "train.tensorboard=false")
-EVERY_MODEL = [name if name in ("mlp", "deepfm", "dlrm", "mmoe") else slow(name) for name in MODELS]
+EVERY_MODEL = slow_but(["deepfm"], MODELS)
 
 
 @pytest.mark.parametrize("model", EVERY_MODEL)
@@ -66,7 +66,9 @@ def settings_of(name):
 UNRELIABLE = {"random", "cheapest", "pca", "al2", "al3", "idarts"}
 
 
-@pytest.mark.parametrize("selector", sorted(SELECTORS.keys() - UNRELIABLE - {"al1"}))
+@pytest.mark.parametrize(
+    "selector", slow_but(["elimination", "autofield"], sorted(SELECTORS.keys() - UNRELIABLE - {"al1"}))
+)
 def test_a_selector_keeps_signal_before_noise(selector, run, clicks, tmp_path):
     # AutoField splits the credit between the two copies of the site, which are fourth.
     count = 3 if selector == "autofield" else 4
@@ -82,6 +84,7 @@ def test_a_selector_keeps_signal_before_noise(selector, run, clicks, tmp_path):
     assert len(kept) == count and ("ad" in kept or selector == "autofield") and not set(kept) & set(USELESS)
 
 
+@pytest.mark.slow
 def test_a_threshold_decides_the_count_and_a_budget_still_binds(run, clicks, tmp_path):
     keys = [f"data.path={clicks}", *QUICK, "selection=al1", "selection.threshold=0.55", "verdict.seeds=0"]
     keys.append("selection.learning_rate=0.05")
@@ -102,6 +105,7 @@ def test_cheapest_first_keeps_what_costs_least(run, clicks, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_cheap_model_searches_and_another_is_retrained(run, clicks, tmp_path):
     keys = ["model=deepfm", "selection.model=mlp hidden=[16]", "budget.memory=20%", "verdict.seeds=1"]
     result = run("select", f"data.path={clicks}", *SHORT, *keys, out=tmp_path / "run")

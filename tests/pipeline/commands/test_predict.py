@@ -122,6 +122,7 @@ def test_a_corrupt_part_leaves_no_output_and_the_finished_parts_are_kept(run, mo
 
 
 @pytest.mark.parametrize("sharded", ["true", slow("false")])
+@pytest.mark.slow
 def test_three_workers_give_the_scores_of_one(run, model, days, tmp_path, sharded):
     keys = [f"model_dir={model}", f"input={days}", f"sharded={sharded}", "device=cpu"]
     run("predict", *keys, output=tmp_path / "one")

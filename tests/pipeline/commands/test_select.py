@@ -134,12 +134,14 @@ def test_the_search_keeps_pairs_and_one_of_two_copies_and_drops_noise(run, tmp_p
     assert result["verdict"] is None and not (tmp_path / "run/model").exists()
 
 
+@pytest.mark.slow
 def test_the_published_method_finds_strong_fields(run, data, tmp_path):
     result = run("select", *splits_of(data), "selection=autofield", "budget.fields=7", *SEARCH_ONLY, out=tmp_path)
     assert {"ad", "position", "price"} <= set(result["kept"])
     assert {"ip_block", "latency"} <= set(result["dropped"])
 
 
+@pytest.mark.slow
 def test_a_field_that_helps_only_within_a_day_goes_on_a_time_split(run, tmp_path):
     random, rows = np.random.default_rng(0), 40_000
     day, (steady, daily) = np.arange(rows) // 4000, random.integers(20, size=(2, rows))
@@ -158,6 +160,7 @@ def test_a_field_that_helps_only_within_a_day_goes_on_a_time_split(run, tmp_path
     assert run("select", *keys, "data.split=random", out=tmp_path / "random")["kept"] == ["session_id"]
 
 
+@pytest.mark.slow
 def test_rules_and_several_budgets_hold_together(run, data, tmp_path):
     rules = ["budget.keep=browser", "budget.ban=ad", "budget.groups=[[latency,price]]", "budget.fields=6"]
     prices = ["budget.default_price=1", "budget.prices.site=50", "budget.price=10", "budget.lookups=8"]
@@ -189,6 +192,7 @@ def test_a_memory_budget_shrinks_a_useful_table_and_frees_a_shared_one(run, tmp_
     assert again["test"]["auc"] == result["pruned"]["auc"]
 
 
+@pytest.mark.slow
 def test_every_kind_of_field_can_be_kept_or_pruned(run, tmp_path):
     random, rows = np.random.default_rng(0), 20_000
     columns, logit = {}, np.zeros(rows)
@@ -285,6 +289,7 @@ def test_inferred_fields_can_be_edited_and_passed_back(run, finished, data, tmp_
     assert result["data"]["fields"]["position"]["kind"] == "categorical" and "session" not in result["fields"]
 
 
+@pytest.mark.slow
 def test_each_dropped_field_gets_its_true_reason(run, data, tmp_path):
     result = run("select", *splits_of(data), "budget.fields=2", *SEARCH_ONLY, out=tmp_path)
     reasons = {field["name"]: field["reason"] for field in result["fields"]}
@@ -296,6 +301,7 @@ def test_each_dropped_field_gets_its_true_reason(run, data, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_rows_that_chose_the_cut_cannot_call_it_safe(run, data, tmp_path):
     keys = [*splits_of(data), *QUICK, "budget.fields=11", "budget.tolerance=0.2", "verdict.seeds=2"]
     assert run("select", *keys, out=tmp_path / "apart")["verdict"]["outcome"] == "safe"
@@ -325,6 +331,7 @@ def test_constants_and_row_ids_are_called_so(run, tmp_path):
     assert reasons == {"fee": "constant", "os": "constant", "request": "row id"}
 
 
+@pytest.mark.slow
 def test_runs_from_one_search_count_each_other_and_only_read_its_folder(run, clicks, tmp_path):
     run("select", f"data.path={clicks}", *QUICK, "budget.fields=3", "verdict.seeds=1", out=tmp_path / "first")
     before = contents(tmp_path / "first")

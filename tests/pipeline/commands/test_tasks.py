@@ -48,6 +48,7 @@ def test_a_field_that_only_the_rare_task_needs_stays(selected):
     assert "conversion" in (out / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_cut_that_harms_only_the_second_task_is_worse(run, keys, tmp_path):
     limits = ["budget.fields=3", "budget.keep=[ad,site,hour]", "budget.tolerance=0.03", "selection.epochs=0.2"]
     verdict = run("select", *keys, "model.hidden=[16]", *limits, out=tmp_path)["verdict"]
@@ -58,6 +59,7 @@ def test_a_cut_that_harms_only_the_second_task_is_worse(run, keys, tmp_path):
     assert (verdict["outcome"], verdict["task"]) == ("worse", "conversion")
 
 
+@pytest.mark.slow
 def test_every_way_of_scoring_gives_a_score_for_each_task(run, selected, rows, tmp_path):
     model, given = selected[0] / "model", write(tmp_path / "rows.parquet", rows[:3000])
     run("predict", model_dir=model, input=given, output=tmp_path / "scores.parquet")
@@ -72,6 +74,7 @@ def test_every_way_of_scoring_gives_a_score_for_each_task(run, selected, rows, t
 
 
 @pytest.mark.parametrize("model", ["mlp", "deepfm", "dcn"])
+@pytest.mark.slow
 def test_each_task_is_calibrated_when_negatives_are_downsampled(run, keys, rows, tmp_path, model):
     clicked = rows["click"].to_numpy()
     thinned = write(tmp_path / "rows.parquet", rows.filter(clicked | (np.arange(ROWS) % 10 < 3)))

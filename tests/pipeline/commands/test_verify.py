@@ -31,6 +31,7 @@ def test_files_give_the_same_verdict_as_arrays(run, tmp_path):
     assert expected.outcome.capitalize() in (tmp_path / "run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_verdict_from_many_buckets_or_two_ranks_is_that_of_one(run, tmp_path, monkeypatch):
     def shuffled(scores, seed):
         order = np.random.default_rng(seed).permutation(IDS)

@@ -12,7 +12,7 @@ import yaml
 from fieldcut import FieldcutError
 from fieldcut.pipeline.data.fields.vocabulary import NULL_ID, UNSEEN_ID
 from fieldcut.pipeline.data.sources.hashing import hash_text
-from tests.helpers import bags_of, cycle, ids_of, labelled, splits_of, write
+from tests.helpers import bags_of, cycle, ids_of, labelled, slow, splits_of, write
 
 RANDOM = np.random.default_rng(1)
 
@@ -59,9 +59,9 @@ def test_kinds_are_inferred(schema_for):
 @pytest.mark.parametrize(
     ("name", "categories", "both"),
     [
-        ("criteo", ["C1"], ["I2", "I5"]),
+        slow("criteo", ["C1"], ["I2", "I5"]),
         ("census", ["det_ind_code", "det_occ_code"], ["wage_per_hour"]),
-        ("movielens-1m", ["zip"], ["movie", "user"]),
+        slow("movielens-1m", ["zip"], ["movie", "user"]),
     ],
 )
 def test_real_codes_and_quantities(prepared, shared, name, categories, both):

@@ -160,6 +160,7 @@ def test_a_publishers_test_file_has_no_label_and_is_scored(run, shared, tmp_path
     assert pq.read_metadata(tmp_path / "scores.parquet").num_rows == 200
 
 
+@pytest.mark.slow
 def test_training_on_prepared_data_needs_neither_the_raw_files_nor_the_cache(run, tmp_path):
     path = save_text(tmp_path / "rows.csv")
     run("prepare", f"data.path={path}", cache=tmp_path / "cache", out=tmp_path / "prepared")

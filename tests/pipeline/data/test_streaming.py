@@ -186,6 +186,7 @@ def test_frozen_encoders_encode_only_the_new_partition(prepared, tmp_path):
     assert [split.rows for split in second.splits.values()] == [2700, 300, 250]
 
 
+@pytest.mark.slow
 def test_two_jobs_share_a_cache_at_once_and_it_can_be_cleared(clicks, tmp_path):
     cache = tmp_path / "cache"
     mine = write(cache / "text/mine.parquet", labelled())

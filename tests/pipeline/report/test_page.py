@@ -73,6 +73,7 @@ def test_a_thousand_fields(run, open_report, tmp_path):
     assert (tmp_path / "run/report.html").stat().st_size < 2**21
 
 
+@pytest.mark.slow
 def test_a_study_page_draws_each_table_and_chart(run, open_report, clicks, tmp_path):
     keys = [f"data.path={clicks}", *QUICK, "seeds=1", "selectors=[random,shark]", "counts=[2,4]", "memories=[]"]
     run("study", "study=curves,selectors", *keys, "budget.fields=4", out=tmp_path)

@@ -45,6 +45,7 @@ def test_sigkill_at_random_moments_ends_in_the_unbroken_model(clicks, tmp_path):
     assert not list(folder.rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_the_checkpoint_goes_from_two_ranks_to_one_and_back(run, clicks, tmp_path):
     keys = [f"data.path={clicks}", *QUICK, *EXACT, *LONG, "sharding.column_wise=[ad]", "sharding.data_parallel=[site]"]
     keys += ["sharding.row_wise=[session,position]"]

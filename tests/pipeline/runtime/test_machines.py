@@ -94,6 +94,7 @@ def test_machines_with_different_settings_are_refused(machines, clicks):
         assert status == 1 and "other settings" in printed
 
 
+@pytest.mark.slow
 def test_machines_share_the_encoding_of_text_and_each_gets_all_of_it(machines, run, tmp_path):
     rows = demo_rows(12_000)
     (folder := tmp_path / "rows").mkdir()

@@ -14,6 +14,7 @@ from tests.helpers import QUICK, ROOT, shell
 TERABYTE = ROOT / "examples/criteo_terabyte.yaml"
 
 
+@pytest.mark.slow
 def test_a_select_holds_one_copy_of_its_table_and_stays_just_under_its_plan(tmp_path):
     table = ["data.fields.C5.buckets=4194302", "budget.keep=[C5]", "verdict.seeds=1", "checkpoint_seconds=2"]
     plan, peak = plan_and_peak(tmp_path, (20_000, 6, 2), [*SELECT, *table])
@@ -93,6 +94,7 @@ def test_a_containers_limits_count_and_not_the_machines_size(tmp_path, files):
     assert (usable_memory(tmp_path), usable_cores(tmp_path)) == (1_000_000, 1)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_anyway_gives_one_message_with_the_cure(clicks, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))

@@ -37,6 +37,7 @@ def data(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_one_two_and_three_ranks_train_the_same_model(data, tmp_path):
     for workers in (1, 2, 3):
         keys = [
@@ -86,6 +87,7 @@ def test_one_and_two_ranks_choose_the_same_cut(run, data, tmp_path, selector):
     assert one["pruned"]["auc"] == pytest.approx(two["pruned"]["auc"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_with_batch_norm_the_saved_model_is_the_one_that_every_rank_judged(run, data, tmp_path):
     keys = [*splits_of(data), *QUICK, "model.batch_norm=true", "device=cpu", "workers=2", f"out={tmp_path}/run"]
     shell("fieldcut", "train", *keys)
@@ -163,6 +165,7 @@ def test_every_sharding_type_trains_the_same_model_on_two_ranks(run, data, tmp_p
 
 
 @pytest.mark.parametrize("model", [slow("sasrec"), "manas", slow("manas_paper")])
+@pytest.mark.slow
 def test_next_item_models_train_on_two_ranks_through_their_components(run, log, tmp_path, model):
     keys = [f"data.path={log}", f"model={model}", *SMALL_SEQUENCE, *EXACT, "device=cpu", "train.batch_size=513"]
     one = run("manas", *keys, out=tmp_path / "one")
@@ -209,6 +212,7 @@ def test_a_cached_offloaded_table_trains_and_is_saved_as_one_on_the_gpu(clicks, 
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[GPU, two_gpus])])
+@pytest.mark.slow
 def test_trainings_spread_over_the_ranks_are_those_of_one_rank(run, data, tmp_path, device):
     keys = [*splits_of(data), *QUICK, *EXACT, "budget.fields=4", "selection=cheapest", "selection.epochs=0.2"]
     printed = shell(

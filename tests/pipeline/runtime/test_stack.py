@@ -26,6 +26,7 @@ def test_doctor_passes_a_working_install():
 
 
 @pytest.mark.parametrize("command", ["doctor", "train"])
+@pytest.mark.slow
 def test_a_failing_import_gets_the_cure_and_no_traceback(command, tmp_path):
     (tmp_path / "torchrec.py").write_text("raise OSError('undefined symbol: _ZN3c10')")
     done = shell("env", f"PYTHONPATH={tmp_path}", "fieldcut", command, check=False, cwd=tmp_path)

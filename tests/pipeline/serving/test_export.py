@@ -11,7 +11,7 @@ from fieldcut import FieldcutError
 from fieldcut.models.registry import MODELS
 from fieldcut.pipeline.clicks.demo import demo_rows
 from fieldcut.pipeline.serving.scorer import Scorer
-from tests.helpers import scores_in, shell, write
+from tests.helpers import scores_in, shell, slow_but, write
 
 # Encodes one row by docs/formats.md alone, and scores it with no fieldcut, torch or TorchRec.
 PLAIN_ONNX = """
@@ -76,7 +76,7 @@ def test_onnx_gives_the_models_score_from_the_documented_encoding(exported):
     assert float(printed) == pytest.approx(Scorer(model).score([ROW])[0], abs=1e-5)
 
 
-@pytest.mark.parametrize("model", sorted(MODELS.keys() - {"deepfm", "fm", "wide_deep", "mlp"}))
+@pytest.mark.parametrize("model", slow_but(["ipnn"], sorted(MODELS.keys() - {"deepfm", "fm", "wide_deep", "mlp"})))
 def test_every_kind_of_interaction_exports_to_onnx(run, rows, model, tmp_path):
     run(
         "train", f"data.path={rows}", f"model={model}", "train.epochs=1", "data.fields.ad.width=4", out=tmp_path / "run"

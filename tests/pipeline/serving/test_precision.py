@@ -21,7 +21,7 @@ def splits(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("precision", "types"), [slow("fp32", {"FP32"}), ("fp16", {"FP16"}), ("int8", {"FP16", "INT8"})]
+    ("precision", "types"), [slow("fp32", {"FP32"}), slow("fp16", {"FP16"}), ("int8", {"FP16", "INT8"})]
 )
 def test_what_is_judged_is_what_is_served_within_the_budget(run, splits, tmp_path, precision, types):
     keys = ["budget.memory=5%", f"budget.precision={precision}", "verdict.seeds=1", "selection.pace=0.3"]
@@ -40,6 +40,7 @@ def test_what_is_judged_is_what_is_served_within_the_budget(run, splits, tmp_pat
         assert Scorer(model).network.table_bytes == embedding_bytes(tables)
 
 
+@pytest.mark.slow
 def test_tables_of_mixed_types_score_alike_whole_and_sharded_and_start_a_training(run, splits, tmp_path):
     keys = [*splits_of(splits), *QUICK, "model=deepfm"]
     exact, test = run("train", *keys, out=tmp_path / "exact"), splits / "test.parquet"

@@ -25,7 +25,7 @@ from fieldcut.pipeline.sequences.learner import SequenceLearner
 from fieldcut.pipeline.sequences.trials import load_log
 from fieldcut.pipeline.training import replay
 from fieldcut.selection.registry import SELECTORS
-from tests.helpers import SMALL_SEQUENCE, write
+from tests.helpers import SMALL_SEQUENCE, slow_but, write
 from tests.tape import Tape
 
 STEPS = 16
@@ -89,7 +89,7 @@ CASES += [
 ]
 
 
-@pytest.mark.parametrize("keys", CASES, ids=" ".join)
+@pytest.mark.parametrize("keys", slow_but([["model=mlp"], ["selection=autofield"], *CASES[-3:]], CASES), ids=" ".join)
 def test_a_replayed_step_gives_the_eager_steps_weights(trained, keys, capsys):
     (weights, scores, replays), (eager_weights, eager_scores, none) = trained(*keys), trained(*keys, replayed=False)
     assert "without a CUDA graph" not in capsys.readouterr().out

@@ -38,11 +38,11 @@ def stopped_run(run, monkeypatch):
 @pytest.mark.parametrize(
     "keys",
     [
-        ["train", "model=deepfm", "sharding.column_wise=[ad]", "sharding.data_parallel=[site]"],
+        slow(["train", "model=deepfm", "sharding.column_wise=[ad]", "sharding.data_parallel=[site]"]),
         ["train", "model.batch_norm=true", "train.batch_size=100"],
         ["select", "budget.memory=20%", "selection.epochs=2", "selection.pace=0.4"],
         slow(["select", "budget.fields=4", "selection=variational_dropout", "selection.epochs=2"]),
-        ["select", "budget.fields=4", "selection=lasso", "selection.epochs=2"],
+        slow(["select", "budget.fields=4", "selection=lasso", "selection.epochs=2"]),
     ],
     ids=" ".join,
 )
@@ -55,7 +55,7 @@ def test_a_click_job_that_is_stopped_again_and_again_gives_the_same_model(run, s
     assert not (tmp_path / "stopped/checkpoints").exists()
 
 
-@pytest.mark.parametrize("epochs", [1, 3])
+@pytest.mark.parametrize("epochs", [1, slow(3)])
 def test_large_tables_resume_exactly_and_score_as_small_ones(run, stopped_run, as_if_large, clicks, tmp_path, epochs):
     keys = ["train", f"data.path={clicks}", *QUICK, f"train.epochs={epochs}"]
     small = run(*keys, out=tmp_path / "small")
@@ -77,6 +77,7 @@ def test_manas_that_is_stopped_again_and_again_gives_the_same_model(run, stopped
 
 
 @pytest.mark.parametrize("damage", ["live/__0_0.distcp", "best/.metadata", "checkpoint.json"])
+@pytest.mark.slow
 def test_a_cut_off_checkpoint_is_not_used(run, stopped_run, clicks, tmp_path, damage, capsys):
     keys = ["train", f"data.path={clicks}", *QUICK]
     stopped_run(5, *keys, most=2, out=tmp_path / "stopped")
@@ -124,6 +125,7 @@ def test_a_warm_start_keeps_each_ids_row_and_beats_a_cold_one(run, days, tmp_pat
     assert np.corrcoef(new[: len(old)].ravel(), old.ravel())[0, 1] > 0.95
 
 
+@pytest.mark.slow
 def test_a_warm_start_finds_its_rows_in_a_model_of_many_files(run, as_if_large, clicks, tmp_path):
     keys = ["train", f"data.path={clicks}", *QUICK, "data.fields.site.buckets=500"]
     as_if_large()
