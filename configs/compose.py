@@ -1,5 +1,6 @@
 """Turn command-line overrides into a job's typed settings."""
 
+import copy
 import dataclasses
 import functools
 import os
@@ -49,8 +50,8 @@ def compose_job(command: str, overrides: Sequence[str], inherited: Mapping[str, 
     chosen |= {group: inherited[group]["name"] for group in ("model", "selection") if group in inherited}
     _register(kind, *groups.values())
     try:
-        with initialize_config_module("fieldcut.configs", version_base="1.3"):
-            config = compose(kind, [*_search_path(), *(f"{groups[key]}={name}" for key, name in chosen.items())])
+        choices = (f"{groups[key]}={name}" for key, name in chosen.items())
+        config = copy.deepcopy(_composed(kind, *_search_path(), *choices))
         OmegaConf.set_struct(config, False)
         config.merge_with(_literal(inherited))
         known = dict(_leaves(config))
@@ -85,6 +86,13 @@ def _suit_one_epoch(config: DictConfig, given: set[str]) -> None:
         for key, value in ONE_EPOCH_TABLES.items():
             if f"train.{key}" not in given and config.train[key] == getattr(TrainSettings, key):
                 config.train[key] = value
+
+
+@functools.cache
+def _composed(kind: str, *choices: str) -> DictConfig:
+    """The defaults of one kind of job. Studies and sweeps ask for the same ones many times, and Hydra is slow."""
+    with initialize_config_module("fieldcut.configs", version_base="1.3"):
+        return compose(kind, list(choices))
 
 
 def _search_path() -> list[str]:

@@ -4,6 +4,7 @@ import json
 import os
 import sysconfig
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -61,7 +62,7 @@ def log(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def run(world):
+def run_and_render(world):
     """Run a command in this process. Returns its result.json, if it wrote one."""
 
     def run(command, *overrides, **keys):
@@ -69,6 +70,17 @@ def run(world):
         importlib.import_module(f"fieldcut.pipeline.commands.{command}").run(job, world)
         result = Path(str(keys.get("out")), "result.json")
         return json.loads(result.read_text()) if result.exists() else None
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def run(run_and_render):
+    """The same, but matplotlib does not render the charts that we build. That would be a third of a small job."""
+
+    def run(*overrides, **keys):
+        with mock.patch("matplotlib.figure.Figure.savefig", lambda _, text, **__: text.write("<svg></svg>")):
+            return run_and_render(*overrides, **keys)
 
     return run
 

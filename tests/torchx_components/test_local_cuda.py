@@ -77,6 +77,7 @@ def training(clicks, folder):
         job.kill() if job.poll() is None else None
 
 
+@pytest.mark.slow
 def test_a_job_listens_on_loopback_holds_its_folder_and_ends_on_ctrl_c(clicks, tmp_path):
     with training(clicks, tmp_path) as (job, processes, keys):
         addresses = [connection.laddr.ip for process in processes for connection in process.net_connections()]

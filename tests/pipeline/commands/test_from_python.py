@@ -82,6 +82,7 @@ def test_the_example_notebook_runs_and_shows_its_report(tmp_path):
     assert "AUC changes by" in notebook.cells[5].outputs[0]["text"]
 
 
+@pytest.mark.slow
 def test_a_run_is_logged_once_and_its_model_loads(run, clicks, frame, log, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/store.db")

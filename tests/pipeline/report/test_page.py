@@ -40,6 +40,11 @@ def is_on_the_first_screen(page, selector):
     return box["y"] + box["height"] < page.viewport_size["height"]
 
 
+@pytest.fixture
+def run(run_and_render):
+    return run_and_render
+
+
 def test_eight_fields_with_markup_in_their_names(run, open_report, tmp_path, capsys):
     rows, _ = planted_rows(20_000, fields=8, useful=4, seed=0)
     rows = rows.rename_columns(["label", *MARKUP, "e", "f", "g", "country"])

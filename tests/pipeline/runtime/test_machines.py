@@ -89,6 +89,7 @@ def test_a_machine_that_vanishes_without_a_word_ends_the_job(machines, clicks, t
     assert_all_end(processes)
 
 
+@pytest.mark.slow
 def test_machines_with_different_settings_are_refused(machines, clicks):
     for printed, status in finish([machines(node, "train", f"data.path={clicks}", f"seed={node}") for node in (0, 1)]):
         assert status == 1 and "other settings" in printed

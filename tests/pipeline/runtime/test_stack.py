@@ -21,6 +21,7 @@ def test_a_mismatch_is_explained_with_its_cure(versions, driver, problem, cure):
     assert cure in stack.cure(versions, driver)
 
 
+@pytest.mark.slow
 def test_doctor_passes_a_working_install():
     assert "All well" in shell("fieldcut", "doctor").stdout
 
