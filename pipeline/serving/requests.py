@@ -31,7 +31,7 @@ def request_columns(rows: pa.Table, schema: Schema) -> Columns:
     def is_exact(name: str, kind: pa.DataType) -> bool:
         if pa.types.is_floating(kind):
             return name in schema.fields and schema.fields[name].kind == "numeric"
-        return pa.types.is_integer(kind) or pa.types.is_string(kind) or pa.types.is_large_string(kind)
+        return pa.types.is_integer(kind) or kind in (pa.string(), pa.large_string(), pa.null())
 
     pairs = zip(rows.column_names, rows.columns, strict=True)
     return {name: column.to_pylist() if is_exact(name, column.type) else column for name, column in pairs}
