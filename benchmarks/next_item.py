@@ -28,7 +28,7 @@ _RARE = 5
 
 def on_rare_items(folder, dataset):
     """Test NDCG@10 over the rows whose target is that of at most five training rows, and the share of those rows."""
-    network, gains = SequenceNetwork.load(StoredModel.open(folder, "manas"), WORLD), []
+    network, gains = SequenceNetwork.load(StoredModel.open(str(folder), "manas"), WORLD), []
     targets = [rows["target"].to_numpy() for rows in dataset.splits["train"].read(dataset.folder, ["target"])]
     is_rare = torch.from_numpy(np.bincount(np.concatenate(targets), minlength=network.rows) <= _RARE)
     for batch in window_batches(dataset.lanes("test", WORLD), ["seen"], 2048):

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from fieldcut import FieldcutError
 from fieldcut.configs.jobs import PredictJob
 from fieldcut.pipeline.base.console import progress, say
-from fieldcut.pipeline.base.storage import Location, digest
+from fieldcut.pipeline.base.storage import digest
 from fieldcut.pipeline.commands.common import input_files, open_rows
 from fieldcut.pipeline.data.sources.files import InputFile
 from fieldcut.pipeline.data.sources.source import Source, Unit
@@ -27,7 +27,7 @@ from fieldcut.pipeline.training.model_store import StoredModel
 
 
 def run(job: PredictJob, world: World) -> None:
-    stored = StoredModel.open(Location.of(job.model_dir), "train")
+    stored = StoredModel.open(job.model_dir, "train")
     files = beside(input_files(job.input, stored), job.output)
     source = open_rows(files, stored, job, world)
     labels = source.settings.labels

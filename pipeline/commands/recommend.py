@@ -13,7 +13,6 @@ from fieldcut.configs.jobs import RecommendJob
 from fieldcut.configs.sequence_settings import LogSettings
 from fieldcut.pipeline.base.cache import Cache
 from fieldcut.pipeline.base.console import progress, say
-from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.commands.common import input_files
 from fieldcut.pipeline.data.sources.files import find_files
 from fieldcut.pipeline.data.sources.values import Array
@@ -33,7 +32,7 @@ _NOBODY = Timelines(
 
 
 def run(job: RecommendJob, world: World) -> None:
-    stored, cache = StoredModel.open(Location.of(job.model_dir), "manas"), Cache(job.cache)
+    stored, cache = StoredModel.open(job.model_dir, "manas"), Cache(job.cache)
     settings, model = from_plain(LogSettings, stored.manifest["reading"]), stored.manifest["id"]
     if clash := {settings.user, settings.item} & {"rank", "score", "expression", "because"}:
         raise FieldcutError(f"The log's column '{clash.pop()}' has the name of an output column. Rename it.")

@@ -2,7 +2,6 @@
 
 from fieldcut.configs.jobs import TrainJob
 from fieldcut.pipeline.base.run_folder import RESULT, RunFolder
-from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.clicks.network import schema_for
 from fieldcut.pipeline.clicks.trials import Trials
 from fieldcut.pipeline.clicks.warnings import data_warnings, trial_warnings
@@ -20,7 +19,7 @@ def run(job: TrainJob, world: World) -> None:
     if job.plans_elsewhere:
         return plan_elsewhere(job, world)
     folder = RunFolder("train", job, job.out, world)
-    start = StoredModel.open(Location.of(job.warm_start), "train") if job.warm_start else None
+    start = StoredModel.open(job.warm_start, "train") if job.warm_start else None
     dataset = load_data(job, world, grow=start.schema if start and not job.tables else None)
     configs = schema_for(dataset.schema, vars(job.model)).configs()
     check_names(job.sharding, configs)

@@ -11,7 +11,6 @@ import torch
 
 from fieldcut import FieldcutError
 from fieldcut.models.sequence.splitting import Split
-from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, NULL_ID
 from fieldcut.pipeline.data.sources.values import Array, blaming, plain, python_column
 from fieldcut.pipeline.runtime.world import World
@@ -54,9 +53,7 @@ class Recommender:
     """The `model/` folder of `fieldcut manas`, in this process. It needs no process group."""
 
     def __init__(self, folder: str | Path | StoredModel, device: str = "cpu", world: World | None = None) -> None:
-        self.stored = stored = (
-            folder if isinstance(folder, StoredModel) else StoredModel.open(Location.of(folder), "manas")
-        )
+        self.stored = stored = StoredModel.open(folder, "manas")
         self.network = SequenceNetwork.load(stored, world or World.alone(device))
         self._names = typed_ids(plain(self.network.vocabulary.entries["value"]), stored.manifest["item_type"])
         self._repeats, kind = stored.manifest["reading"]["repeats"], self._names.type
@@ -153,6 +150,9 @@ class Recommender:
         return first + owners, pa.table(columns, self.schema)
 
     def _ids(self, name: str, items: list[Any]) -> Array:
+        texts = [str(item) if type(item) in (str, int) else None for item in items]
+        if (ids := self.network.vocabulary.plain_ids(texts)) is not None:
+            return ids
         with blaming(name, "Give each item as an integer or as text."):
             return self.network.vocabulary.ids(python_column(items))
 

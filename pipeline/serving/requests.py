@@ -15,13 +15,11 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from fieldcut import Problems
 from fieldcut.pipeline.data.fields.encode import NO_ID, Bags, blended, encode_field, knot_positions, knot_scale
 from fieldcut.pipeline.data.fields.schema import Schema
-from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, NULL_ID, is_plain
 from fieldcut.pipeline.data.sources.values import Array, python_column, without_views
+from fieldcut.pipeline.serving.known_ids import PENDING, KnownIds
 
-# Each field remembers up to this many of its commonest values, and as many others.
-_REMEMBERED = 2**17
-# As keys, True and 1.0 would stand for 1, which as ids they need not.
-_ID_TYPES, _NUMBER_TYPES = frozenset[type]((str, int, type(None))), frozenset[type]((float, int, type(None)))
+_NUMBER_TYPES = frozenset[type]((float, int, type(None)))
+_EXACT_TYPES = frozenset((pa.string(), pa.large_string(), pa.string_view(), pa.null()))
 Columns = Mapping[str, Any]
 
 
@@ -29,9 +27,11 @@ def request_columns(rows: pa.Table, schema: Schema) -> Columns:
     """A request's columns. Those that Python's values stand for exactly become lists."""
 
     def is_exact(name: str, kind: pa.DataType) -> bool:
+        if pa.types.is_dictionary(kind):
+            return is_exact(name, kind.value_type)
         if pa.types.is_floating(kind):
             return name in schema.fields and schema.fields[name].kind == "numeric"
-        return pa.types.is_integer(kind) or kind in (pa.string(), pa.large_string(), pa.null())
+        return pa.types.is_integer(kind) or kind in _EXACT_TYPES
 
     pairs = zip(rows.column_names, rows.columns, strict=True)
     return {name: column.to_pylist() if is_exact(name, column.type) else column for name, column in pairs}
@@ -43,44 +43,10 @@ def _encoded(name: str, schema: Schema, columns: Columns) -> pa.Array:
     return encode_field(name, schema, without_views(pa.table(arrays)))
 
 
-class _Ids(dict[Any, int]):
-    """One field's row for each value, or with both views the second of its rows. Threads may share it."""
-
-    def __init__(self, name: str, schema: Schema) -> None:
-        self._name, self._schema, self._table = name, schema, schema.table_of[name]
-        self._nulls, vocabulary = schema.fields[name].nulls or (), schema.vocabularies.get(self._table.name)
-        self._known = vocabulary.by_text(_REMEMBERED) if vocabulary else {}
-        self._knows_all = vocabulary is not None and len(vocabulary) <= _REMEMBERED
-        self._exact_below = 2**53 if schema.fields[name].knots is not None else 2**64
-
-    def __missing__(self, value: Any) -> int:
-        whole = int(value) if type(value) is float and value.is_integer() else value
-        text = str(whole) if type(whole) is int and abs(whole) < self._exact_below else value
-        if type(text) is not str or text in self._nulls:
-            found = self._encode(value)
-        elif self._known.get(text, NULL_ID) >= FIRST_ID:
-            found = self._known[text] + self._table.knots
-        elif self._knows_all and is_plain(text):
-            return self._table.unseen_id
-        elif self._table.ids == "given" and type(whole) is int and 0 <= whole < self._table.num_embeddings:
-            return whole
-        else:
-            found = self._encode(value)
-        # NaN is never equal to the one that was remembered.
-        if len(self) < 2 * _REMEMBERED and value == value:
-            self[value] = found
-        return found
-
-    def _encode(self, value: Any) -> int:
-        if value != value:
-            return self[None]
-        return int(_encoded(self._name, self._schema, {self._name: [value]}).to_numpy().view(np.int32)[-1])
-
-
 class RequestEncoder:
     """Encodes the rows of one request.
 
-    Fields that have one or two ids a row are filled into a matrix, [fields, rows, 2]. Lists come after them.
+    Fields that have one or two ids a row are filled into a matrix, [2, fields, rows]. Lists come after them.
     """
 
     def __init__(self, schema: Schema, device: torch.device) -> None:
@@ -94,8 +60,8 @@ class RequestEncoder:
         self._scales = {
             name: knot_scale(spec) for name, spec in specs.items() if spec.knots is not None and not spec.nulls
         }
-        self._texts = [name for name, spec in specs.items() if spec.knots is None]
-        self._ids = {name: _Ids(name, schema) for name in specs if not schema.blends(name)}
+        self._categories = [name for name, spec in specs.items() if spec.knots is None]
+        self._ids = {name: KnownIds(name, schema) for name in specs if not schema.blends(name)}
         self._blends = np.flatnonzero([schema.blends(name) for name in self._singles])
         table_rows = [schema.table_of[name].num_embeddings for name in self._singles]
         self._blended_rows = np.array(table_rows, np.float32)[self._blends, None]
@@ -103,7 +69,10 @@ class RequestEncoder:
     def __call__(self, columns: Columns, rows: int) -> KeyedJaggedTensor:
         ids, weights = self._matrix(columns, rows)
         used = ids != NO_ID
-        parts = [(ids[used], weights[used], used.sum(2, np.int32).ravel())]
+        # TorchRec wants a row's two ids side by side.
+        order = np.flatnonzero(np.stack(used, axis=2))
+        order = (order >> 1) + (order & 1) * ids[0].size
+        parts = [(ids.take(order), weights.take(order), np.add(*used, dtype=np.int32).ravel())]
         for name in self._lists:
             bags = Bags.of(_encoded(name, self._schema, columns), 0)
             parts.append((bags.ids, bags.weights, np.diff(bags.offsets).astype(np.int32)))
@@ -119,34 +88,50 @@ class RequestEncoder:
 
     def _matrix(self, columns: Columns, rows: int) -> tuple[Array, Array]:
         """The ids and their weights. Both views have their knot first, and a lone id stands second."""
-        ids = np.full((len(self._singles), rows, 2), NO_ID)
-        positions, weights = np.zeros(ids.shape[:2], np.float32), np.ones(ids.shape, np.float32)
-        numbers, texts = _holding(_NUMBER_TYPES, self._scales, columns), _holding(_ID_TYPES, self._texts, columns)
-        if numbers:
+        ids = np.full((2, len(self._singles), rows), NO_ID)
+        positions, weights = np.zeros(ids.shape[1:], np.float32), np.ones(ids.shape, np.float32)
+        if numbers := _holding_numbers(self._scales, columns):
             values, places = np.array([columns[name] for name in numbers], np.float64), self._places_of(numbers)
             positions[places] = own = knot_positions(values, [self._scales[name] for name in numbers])
-            ids[places, :, 0] = own.round()
-        if looked_up := texts + [name for name in numbers if name in self._ids]:
-            found = itertools.chain.from_iterable(map(self._ids[name].__getitem__, columns[name]) for name in looked_up)
-            ids[self._places_of(looked_up), :, 1] = np.fromiter(found, np.int64).reshape(-1, rows)
-        if len(numbers) + len(texts) < len(self._singles):
-            others = sorted(self._places.keys() - {*numbers, *texts})
+            ids[0, places] = own.round()
+        categories = [name for name in self._categories if not isinstance(columns[name], pa.ChunkedArray)]
+        looked_up = categories + [name for name in numbers if name in self._ids]
+        try:
+            ids[1, self._places_of(looked_up)] = self._look_up(looked_up, columns, rows)
+            done = numbers + categories
+        except TypeError:  # Some value cannot be a dict's key.
+            done = []
+        if len(done) < len(self._singles):
+            others = sorted(self._places.keys() - done)
             for name, encoded in Problems.each(lambda name: _encoded(name, self._schema, columns), others).items():
                 if self._schema.blends(name):
                     positions[self._places[name]] = encoded.to_numpy()
                 else:
-                    pairs = encoded.to_numpy().view(np.int32).reshape(rows, -1)
-                    ids[self._places[name], :, : pairs.shape[1]] = pairs
+                    own = encoded.to_numpy().view(np.int32).reshape(rows, -1).T
+                    ids[-len(own) :, self._places[name]] = own
         lower, above = blended(positions[self._blends], self._blended_rows)
-        ids[self._blends], weights[self._blends] = lower[..., None] + (0, 1), np.abs(above[..., None] - (1, 0))
+        ids[:, self._blends], weights[:, self._blends] = (lower, lower + 1), (1 - above, above)
         return ids, weights
+
+    def _look_up(self, names: Sequence[str], columns: Columns, rows: int) -> Array:
+        """The ids of the named fields, [fields, rows]."""
+        lookups = (map(self._ids[name].__getitem__, columns[name]) for name in names)
+        ids = np.fromiter(itertools.chain.from_iterable(lookups), np.int64, len(names) * rows).reshape(-1, rows)
+
+        def settle(place: int) -> None:
+            pending, values = np.flatnonzero(ids[place] == PENDING), columns[names[place]]
+            ids[place, pending] = self._ids[names[place]].settle([values[row] for row in pending.tolist()])
+
+        if ids.min(initial=0) == PENDING:
+            Problems.each(settle, np.flatnonzero(ids.min(1) == PENDING).tolist())
+        return ids
 
     def _places_of(self, names: Sequence[str]) -> Array:
         return np.fromiter(map(self._places.__getitem__, names), np.intp)
 
 
-def _holding(types: frozenset[type], names: Collection[str], columns: Columns) -> list[str]:
-    """The named columns that hold no other types. Usually all do."""
-    if types.issuperset(map(type, itertools.chain.from_iterable(map(columns.__getitem__, names)))):
+def _holding_numbers(names: Collection[str], columns: Columns) -> list[str]:
+    """The named columns that hold only Python's numbers and None. Usually all do."""
+    if _NUMBER_TYPES.issuperset(map(type, itertools.chain.from_iterable(map(columns.__getitem__, names)))):
         return list(names)
-    return [name for name in names if types.issuperset(map(type, columns[name]))]
+    return [name for name in names if _NUMBER_TYPES.issuperset(map(type, columns[name]))]

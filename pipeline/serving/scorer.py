@@ -12,7 +12,6 @@ import pyarrow as pa
 from fieldcut import FieldcutError, Problems
 from fieldcut.configs.checks import closest, suggest
 from fieldcut.configs.data_settings import DataSettings
-from fieldcut.pipeline.base.storage import Location
 from fieldcut.pipeline.clicks.network import load_click_model
 from fieldcut.pipeline.data.fields.encode import Bags, encode_field
 from fieldcut.pipeline.data.fields.schema import Schema
@@ -49,7 +48,7 @@ class Scorer:
         allow_model: str | None = None,
         world: World | None = None,
     ) -> None:
-        self.stored = folder if isinstance(folder, StoredModel) else StoredModel.open(Location.of(folder), "train")
+        self.stored = StoredModel.open(folder, "train")
         world = world or World.alone(device)
         load = load_quantised if self.stored.manifest.get("quantised") else load_click_model
         self.network = load(self.stored, world, allow_model)

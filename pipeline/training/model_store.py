@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -73,8 +74,11 @@ class StoredModel:
     schema: Schema
 
     @classmethod
-    def open(cls, folder: Location, command: str) -> "StoredModel":
-        """Open a model folder. `command` is the one that trains the wanted kind of model."""
+    def open(cls, model: "str | Path | StoredModel", command: str) -> "StoredModel":
+        """Open a model folder, unless it is open. `command` is the one that trains the wanted kind of model."""
+        if isinstance(model, StoredModel):
+            return model
+        folder = Location.of(model)
         if not (folder / MANIFEST).exists():
             raise FieldcutError(f"{folder} holds no model. Give the model/ folder of a finished run.")
         manifest = load_document(folder / MANIFEST)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -40,7 +41,9 @@ _RESPELLINGS = {
     r"^(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.0+)?(Z|\+00:?00)?$": r"\1 \2",
 }
 _ODD = "|".join(f"(?:{pattern})" for pattern in (_LONG_NUMBER, *_RESPELLINGS))
-_ODD_IN_PYTHON = re.compile(f"{_ODD.replace('(?i)', '')}|{WHOLE_DECIMAL}", re.IGNORECASE)
+_ODD_IN_PYTHON = re.compile(f"{_ODD.replace('(?i)', '')}|{WHOLE_DECIMAL}", re.IGNORECASE | re.ASCII)
+_RESPELLINGS_IN_PYTHON = {pattern: re.compile(pattern, re.ASCII) for pattern in _RESPELLINGS}
+_GAPS = frozenset(GAPS)
 
 
 class Vocabulary:
@@ -87,21 +90,29 @@ class Vocabulary:
         ids = self._exact.find(spelled(values))
         if len(missing := np.flatnonzero(ids < 0)):
             text = as_text(values := values.take(missing), ())
-            found, (places, respelled) = self._exact.find(text), self._respelled
+            found = self._exact.find(text)
             # Bytes of one length are stored in hexadecimal, and Python's bytes do not say that they were.
             loose = (
                 pa.array([data and data.hex() for data in values.to_pylist()], text.type)
                 if is_binary(values.type)
                 else _loose(text)
             )
-            for other in (self._exact.find(loose), np.r_[places, -1][respelled.find(loose)]):
-                found = np.where(found < 0, other, found)
+            found = np.where(found < 0, self._find_loose(loose), found)
             is_null = marks(without_gaps(values).is_null())
             ids[missing] = np.where(found < 0, np.where(is_null, NULL_ID, UNSEEN_ID) - FIRST_ID, found)
         return ids + FIRST_ID
 
+    def plain_ids(self, texts: Sequence[str | None]) -> Array | None:
+        """The same as `ids`, and much quicker for a few texts. It is None unless all have a `plain_spelling`."""
+        if not all(spellings := [text and plain_spelling(text) for text in texts]):
+            return None
+        found = self._exact.find(pa.array(texts, pa.large_string()))
+        if found.min(initial=0) < 0:
+            found = np.where(found < 0, self._find_loose(pa.array(spellings, pa.large_string())), found)
+        return np.where(found < 0, UNSEEN_ID, found + FIRST_ID)
+
     def by_text(self, size: int) -> dict[str, int]:
-        """The ids of the first values, in each spelling. Past them all, text that `is_plain` is unseen."""
+        """The ids of the first values, as they are spelled and in their loose spelling."""
         spellings = pa.concat_arrays([self._values[:size], _loose(self._values[:size])]).drop_null().unique()
         return dict(zip(spellings.to_pylist(), self.ids(spellings).tolist(), strict=True))
 
@@ -114,16 +125,21 @@ class Vocabulary:
     def fingerprint(self) -> str:
         return hashlib.sha256(hash_text(self._values).tobytes()).hexdigest()
 
+    def _find_loose(self, loose: pa.LargeStringArray) -> Array:
+        """The place of the value that has each spelling, as it stands or loosely, or -1."""
+        found, (places, respelled) = self._exact.find(loose), self._respelled
+        return np.where(found < 0, places[respelled.find(loose)], found)
+
     @cached_property
     def _exact(self) -> "_Index":
         return _Index(self._values)
 
     @cached_property
     def _respelled(self) -> tuple[Array, "_Index"]:
-        """The places of the values whose loose spelling is another, and those spellings."""
+        """The places of the values whose loose spelling is another, then -1 for none, and those spellings."""
         loose = _loose(self._values)
         places = np.flatnonzero(marks(pc.not_equal(loose, self._values)))
-        return places, _Index(loose.take(places))
+        return np.r_[places, -1], _Index(loose.take(places))
 
 
 class _Index:
@@ -142,9 +158,20 @@ class _Index:
         return np.where(marks(pc.equal(self._values.take(nearest), text)), nearest, -1)
 
 
-def is_plain(text: str) -> bool:
-    """Whether it surely has no other spelling, and is no word for null."""
-    return text.isascii() and text == text.strip() and text.lower() not in GAPS and not _ODD_IN_PYTHON.match(text)
+def plain_spelling(text: str) -> str | None:
+    """The loose spelling of one text, without the cost of a call to Arrow.
+
+    It is None where more than the table of respellings applies: to spaces, words for null and long numbers.
+    """
+    if text != text.strip():
+        return None
+    if _ODD_IN_PYTHON.match(text):
+        text = text.lower() if _RESPELLINGS_IN_PYTHON[_UUID].match(text) else text
+        for pattern, plainer in _RESPELLINGS.items():
+            text = _RESPELLINGS_IN_PYTHON[pattern].sub(plainer, text)
+        if _ODD_IN_PYTHON.match(text) or text != text.strip():
+            return None
+    return None if text.lower() in _GAPS else text
 
 
 def _loose(text: pa.LargeStringArray) -> pa.LargeStringArray:

@@ -3,14 +3,20 @@
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from fieldcut import FieldcutError
-from fieldcut.pipeline.serving import requests, scorer
+from fieldcut.pipeline.data.fields.encode import encode_field
+from fieldcut.pipeline.data.fields.schema import Field, Schema, Table
+from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, Vocabulary, plain_spelling
+from fieldcut.pipeline.data.sources.values import as_text, python_column
+from fieldcut.pipeline.serving import known_ids, scorer
 from fieldcut.pipeline.serving.scorer import Scorer
 from tests.helpers import QUICK, scores_in, shell, write
 
@@ -98,7 +104,8 @@ def odd(run, model):
 
 @pytest.mark.parametrize("remembered", [3, 2**17])
 def test_requests_get_the_scores_of_predict_from_many_threads(model, odd, monkeypatch, remembered):
-    monkeypatch.setattr(requests, "_REMEMBERED", remembered)
+    monkeypatch.setattr(known_ids, "_LOADED", remembered)
+    monkeypatch.setattr(known_ids, "_REMEMBERED", remembered)
     rows, own = pq.read_table(odd[0]), Scorer(model)
     with ThreadPoolExecutor(4) as pool:
         singly = np.concatenate(list(pool.map(own.score, ([row] for row in rows[:120].to_pylist()))))
@@ -115,6 +122,62 @@ def test_values_of_other_python_types_score_as_they_do_in_bulk(model, odd, monke
     quick = [own.score([row])[0] for row in rows]
     monkeypatch.setattr(scorer, "_REQUEST_ROWS", 0)
     assert quick == pytest.approx([own.score([row])[0] for row in rows], abs=1e-6)
+
+
+def test_pandas_categories_and_nulls_score_as_plain_columns_do(model, odd):
+    rows, own = pq.read_table(odd[0]), Scorer(model)
+    encoded = rows.set_column(0, "word", rows["word"].dictionary_encode())
+    assert own.score(encoded) == pytest.approx(odd[1], abs=1e-6)
+    usual = rows[:1].to_pylist()[0]
+    nulls = [own.score([usual | {"word": null}])[0] for null in (None, np.nan, pd.NA, pd.NaT)]
+    assert nulls == [nulls[0]] * 4
+
+
+@pytest.mark.parametrize("loaded", [5, 2**17])
+@pytest.mark.parametrize("ids", ["vocabulary", "hash"])
+def test_a_value_gets_the_row_of_predict_whatever_came_before_it(monkeypatch, loaded, ids):
+    monkeypatch.setattr(known_ids, "_LOADED", loaded)
+    random = np.random.default_rng(0)
+    parts = [
+        "",
+        "",
+        "0",
+        "00",
+        "1",
+        "7",
+        ".0",
+        ".5",
+        '"',
+        " ",
+        "\u00a0",
+        "\n",
+        "é",
+        "\u0667",
+        "true",
+        "False",
+        "NA",
+        "e5",
+    ]
+    parts += [WORDS[7], WORDS[7].upper(), WORDS[7].replace("-", ""), "2024-01-02T03:04:05", "2024-01-02 03:04:05", "Z"]
+    texts = ["".join(random.choice(parts, random.integers(1, 4))) for _ in range(1500)]
+    seen = as_text(pa.array([*texts[:300], "1", "true", "0.50"])).drop_null().unique()
+    vocabulary = Vocabulary(pa.table({"value": seen, "count": np.ones(len(seen), np.int64)}))
+    table = Table("t", FIRST_ID + len(seen), 4, ["word"], ids=ids)
+    schema = Schema({"word": Field("categorical")}, [table], {"t": vocabulary} if ids == "vocabulary" else {})
+    known = known_ids.KnownIds("word", schema)
+
+    def in_bulk(values):
+        return encode_field("word", schema, pa.table({"word": python_column(values)})).to_pylist()
+
+    def in_requests(values):
+        return [known.settle([value])[0] if known[value] == known_ids.PENDING else known[value] for value in values]
+
+    plain = [text for text in texts if plain_spelling(text)]
+    assert known.settle(plain) == in_bulk(plain)
+    known.clear()
+    assert in_requests(texts[::5]) == in_bulk(texts[::5])
+    for value in (1, True, 1.0, 0, False, 0.5, Decimal("0.50"), 7, 7.0, None, float("nan")):
+        assert in_requests([value]) == in_bulk([value])
 
 
 def test_raw_onnx_stands_alone_and_gives_the_scores_of_predict(run, model, odd, tmp_path):
