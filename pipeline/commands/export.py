@@ -1,5 +1,6 @@
 """`fieldcut export`: a click model in other forms, each checked against the original."""
 
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -31,8 +32,6 @@ from fieldcut.selection.judging.metrics import auc, has_both_classes
 
 _MAX_ROWS = 1_000_000
 _MAX_ONNX_GAP, _MAX_INT8_LOSS = 1e-4, 0.0005
-_ONNX_INPUTS = {"onnx": encoded_inputs, "onnx_raw": raw_inputs}
-_ONNX_CAUSES = {"onnx": "", "onnx_raw": " It cannot tell that 007 is 7, so input= must spell its ids as training did."}
 Score = Callable[[pa.Table], Array]
 
 
@@ -64,11 +63,7 @@ def _export(job: ExportJob, output: Location, world: World) -> None:
             checks = _compare(scores, source)
             for name, found in checks.items():
                 found["bytes"] = _weight_bytes(folder / name if name in forms else stored.folder)
-        for name, cause in _ONNX_CAUSES.items():
-            if (gap := checks.get(name, {}).get("largest_gap", 0)) > _MAX_ONNX_GAP:
-                raise FieldcutError(
-                    f"{name}'s scores differ from the model's by up to {gap:.2g}. Nothing was written.{cause}"
-                )
+        _require_equal_scores(checks)
         publish_export(folder, output, {"model": stored.manifest["id"], "formats": job.formats, "checks": checks})
     _show(checks)
     say(f"Wrote {', '.join(job.formats)} to {output}")
@@ -81,13 +76,25 @@ def _write(formats: list[str], original: Scorer, folder: Location) -> None:
         original.schema.save(folder / "json/tables.json")
     if "int8" in formats:
         save_quantised(original.network, original.stored, folder / "int8")
+    onnx_files = [_onnx_file(folder, form) for form in ("onnx", "onnx_raw") if form in formats]
+    if onnx_files:
+        onnx_files[0].parent.mkdir()
+        save_onnx(original.network, onnx_files[0])
+    for other in onnx_files[1:]:
+        shutil.copytree(onnx_files[0].parent, other.parent)
     if "onnx" in formats:
         original.schema.save(folder / "onnx/encoding.json")
-        save_onnx(original.network, _onnx_file(folder, "onnx"))
     if "onnx_raw" in formats:
-        (path := _onnx_file(folder, "onnx_raw")).parent.mkdir()
-        save_onnx(original.network, path)
-        add_encoders(path, original.schema)
+        add_encoders(_onnx_file(folder, "onnx_raw"), original.schema)
+
+
+def _require_equal_scores(checks: dict[str, dict[str, Any]]) -> None:
+    causes = {"onnx": "", "onnx_raw": " It cannot tell that 007 is 7, so input= must spell its ids as training did."}
+    for form, cause in causes.items():
+        if (gap := checks.get(form, {}).get("largest_gap", 0)) > _MAX_ONNX_GAP:
+            raise FieldcutError(
+                f"{form}'s scores differ from the model's by up to {gap:.2g}. Nothing was written.{cause}"
+            )
 
 
 def _onnx_file(folder: Location, form: str) -> Path:
@@ -106,9 +113,9 @@ def _free_tables(original: Scorer) -> None:
 
 
 def _scorer(form: str, folder: Location, stored: StoredModel, job: ExportJob) -> Score:
-    if form in _ONNX_INPUTS:
-        return onnx_scorer(_onnx_file(folder, form), stored.schema, _ONNX_INPUTS[form])
-    return Scorer((folder / form).path, allow_model=job.allow_model).score
+    if form == "int8":
+        return Scorer((folder / form).path, allow_model=job.allow_model).score
+    return onnx_scorer(_onnx_file(folder, form), stored.schema, raw_inputs if form == "onnx_raw" else encoded_inputs)
 
 
 def _scores(score: Score, source: Source, stored: StoredModel) -> Array:

@@ -22,6 +22,7 @@ from fieldcut.pipeline.runtime.world import World
 from fieldcut.pipeline.sequences.raw_log import RawLog, typed_ids
 
 MOST_ATTRIBUTES, _QUANTILES = 16, 16
+_LOW_HALF = 2**32 - 1
 
 
 def read_columns(source: Source, columns: list[str]) -> pa.Table:
@@ -48,14 +49,14 @@ def read_attributes(
         Vocabulary(pa.table({"value": new, "count": np.zeros(len(new), np.int64)})), 2**31 - 3
     )
     ids, pairs, count = vocabulary.ids(names).astype(np.int64), [np.empty(0, np.int64)], 0
-    unused = [name for name in rows.column_names if name != item]
+    unused = {name: None for name in rows.column_names if name != item}
     for name, owners, values in _values(rows.drop_columns(item), source):
         distinct = values.drop_null().unique().sort()
-        if name in unused and len(distinct) < len(values) - values.null_count:
-            unused.remove(name)
         numbers = pc.index_in(values, distinct).fill_null(-1).to_numpy()
-        pairs.append(np.unique((ids[owners] << 32 | (count + numbers))[(numbers >= 0) & (ids[owners] >= FIRST_ID)]))
+        pairs.append(_shared(ids[owners], numbers) + count)
         count += len(distinct)
+        if len(pairs[-1]):
+            unused.pop(name, None)
     for name in unused:
         say(f"Not used: '{name}' of data.items, in which no two items share a category, a list item or a number.")
     return vocabulary, _matrix(np.concatenate(pairs), FIRST_ID + len(vocabulary))
@@ -80,20 +81,22 @@ def _values(rows: pa.Table, source: Source) -> Iterator[tuple[str, Array, pa.Arr
                 yield name, every[has_number], pa.array(quantiles)
 
 
-def _matrix(pairs: Array, ids: int) -> Array:
-    """Each id's attribute numbers.
+def _shared(ids: Array, numbers: Array) -> Array:
+    """The distinct pairs of an id, times 2^32, and an attribute's number. One that only one item has tells nothing."""
+    pairs = np.unique((ids << 32 | numbers)[(numbers >= 0) & (ids >= FIRST_ID)])
+    return pairs[np.bincount(attributes := pairs & _LOW_HALF)[attributes] > 1]
 
-    An attribute that only one item has tells nothing. Of too many, an item keeps those that fewest others have.
-    """
-    _, attributes, sizes = np.unique(pairs & 0xFFFFFFFF, return_inverse=True, return_counts=True)
-    shared = sizes[attributes] > 1
-    if not shared.any():
+
+def _matrix(pairs: Array, ids: int) -> Array:
+    """Each id's attribute numbers. Of too many, an item keeps those that fewest others have."""
+    if not len(pairs):
         raise FieldcutError(
             "No two items of data.items share a category, a list item or a number. Leave data.items out."
         )
-    owners, attributes = pairs[shared] >> 32, attributes[shared]
+    owners = pairs >> 32
+    _, attributes, sizes = np.unique(pairs & _LOW_HALF, return_inverse=True, return_counts=True)
     order = np.lexsort((attributes, sizes[attributes], owners))
-    owners, numbers = owners[order], np.cumsum(sizes > 1)[attributes[order]]
+    owners, numbers = owners[order], attributes[order] + 1
     places = np.arange(len(owners)) - np.searchsorted(owners, owners)
     matrix = np.zeros((ids, min(places.max() + 1, MOST_ATTRIBUTES)), np.int32)
     kept = places < MOST_ATTRIBUTES

@@ -11,7 +11,17 @@ import numpy as np
 import pyarrow as pa
 
 from fieldcut import FieldcutError, Problems
-from fieldcut.pipeline.data.fields.encode import knot_scale, raw_bags, raw_vectors, without_nulls
+from fieldcut.pipeline.data.fields.encode import (
+    FIRST_HOUR,
+    FIRST_WEEKDAY,
+    NO_ID,
+    VECTOR_LIMIT,
+    WEEKDAY_OF_1970,
+    knot_scale,
+    raw_bags,
+    raw_vectors,
+    without_nulls,
+)
 from fieldcut.pipeline.data.fields.schema import Schema
 from fieldcut.pipeline.data.fields.times import DAY, as_seconds
 from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, NULL_ID
@@ -135,7 +145,9 @@ class _Encoders:
         values = self._input(name, np.float64, len(mean))
         standard = self._op("Div", self._op("Sub", values, mean), scale)
         known = self._op("Where", self._op("IsNaN", standard), np.float64(0), standard)
-        weights = self._op("Div", self._op("Clip", known, np.float64(-10), np.float64(10)), np.sqrt(len(mean)))
+        weights = self._op(
+            "Div", self._op("Clip", known, np.float64(-VECTOR_LIMIT), np.float64(VECTOR_LIMIT)), np.sqrt(len(mean))
+        )
         return self._op("Expand", np.arange(len(mean))[None], self._op("Shape", values)), self._cast(
             weights, np.float32
         )
@@ -143,9 +155,9 @@ class _Encoders:
     def _time(self, seconds: str) -> Bag:
         is_known = self._op("Less", self._op("Abs", seconds), np.float64(np.inf))
         periods = self._op("Div", self._op("Where", is_known, seconds, np.float64(0)), np.array([3600.0, DAY]))
-        counted = self._op("Add", self._cast(self._op("Floor", periods), np.int64), np.array([0, 3]))
-        ids = self._op("Add", self._op("Mod", counted, np.array([24, 7])), np.array([1, 25]))
-        return self._present(self._op("Where", is_known, ids, np.array([NULL_ID, -1])))
+        counted = self._op("Add", self._cast(self._op("Floor", periods), np.int64), np.array([0, WEEKDAY_OF_1970]))
+        ids = self._op("Add", self._op("Mod", counted, np.array([24, 7])), np.array([FIRST_HOUR, FIRST_WEEKDAY]))
+        return self._present(self._op("Where", is_known, ids, np.array([NULL_ID, NO_ID])))
 
     def _number(self, name: str) -> str:
         return self._column(self._input(name, np.float64))
@@ -225,7 +237,7 @@ def raw_inputs(rows: pa.Table, schema: Schema) -> dict[str, Array]:
         is_given, column = schema.table_of[name].ids == "given", rows[name]
         if spec.kind == "multi":
             lengths, items, weights = raw_bags(name, spec, rows)
-            inputs[name] = padded(lengths, _as_ids(items, is_given, "\\N"), -1 if is_given else "")
+            inputs[name] = padded(lengths, _as_ids(items, is_given, "\\N"), NO_ID if is_given else "")
             if weights is not None:
                 inputs[str(weights_input(name, schema))] = padded(lengths, weights, 0.0)
         elif spec.kind == "vector":
@@ -241,5 +253,5 @@ def raw_inputs(rows: pa.Table, schema: Schema) -> dict[str, Array]:
 
 def _as_ids(values: Any, is_given: bool, null: str) -> Array:
     if is_given:
-        return without_gaps(as_text(values)).cast(pa.int64()).fill_null(-1).to_numpy()
+        return without_gaps(as_text(values)).cast(pa.int64()).fill_null(NO_ID).to_numpy()
     return as_text(values, ()).fill_null(null).to_numpy(zero_copy_only=False)

@@ -1,6 +1,7 @@
 """Count every value exactly, in bounded memory, with the work shared among ranks.
 
-Partial counts spill to runs sorted by hash. Each range of hashes then goes to one rank, which adds it up.
+Partial counts spill to runs sorted by hash. Each range of hashes then goes to one rank, which adds it up. DuckDB, which
+counts out of memory too, cannot share the work among machines.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

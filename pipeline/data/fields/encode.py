@@ -35,6 +35,10 @@ from fieldcut.pipeline.data.sources.values import (
 )
 
 NO_ID = -1
+# A vector's components count up to this many standard deviations.
+VECTOR_LIMIT = 10
+# The rows of a time's table for midnight and for Monday. 1970 began on a Thursday, which is weekday 3.
+FIRST_HOUR, FIRST_WEEKDAY, WEEKDAY_OF_1970 = 1, 25, 3
 _CURES = {
     "numeric": "Mend the value, or set data.fields.{0}.kind=categorical.",
     "time": "Mend the value, or set data.fields.{0}.format, or list it in data.fields.{0}.nulls.",
@@ -248,15 +252,16 @@ def blended(positions: Array, table_rows: Array | int) -> tuple[Array, Array]:
 def _encode_times(seconds: Array) -> pa.Array:
     known = np.isfinite(seconds)
     hours = (np.where(known, seconds, 0) // 3600).astype(np.int64)
-    weekdays = (hours * 3600 // DAY + 3) % 7  # 1970 began on a Thursday, and Monday is 0.
-    return _pairs(np.where(known, 1 + hours % 24, NULL_ID), np.where(known, 1 + 24 + weekdays, NO_ID))
+    weekdays = (hours * 3600 // DAY + WEEKDAY_OF_1970) % 7
+    return _pairs(np.where(known, FIRST_HOUR + hours % 24, NULL_ID), np.where(known, FIRST_WEEKDAY + weekdays, NO_ID))
 
 
 def _encode_vectors(values: pa.ChunkedArray, spec: Field) -> pa.Array:
     """Encode vectors. A row per component, weighted by its standardised value: a learned linear map."""
     length = len(spec.mean or [])
     present, vectors = raw_vectors(values, spec.delimiter, length)
-    weights = np.nan_to_num((vectors - np.array(spec.mean)) / np.array(spec.scale)).clip(-10, 10) / np.sqrt(length)
+    standard = np.nan_to_num((vectors - np.array(spec.mean)) / np.array(spec.scale))
+    weights = standard.clip(-VECTOR_LIMIT, VECTOR_LIMIT) / np.sqrt(length)
     return _lists(present * length, np.tile(np.arange(length), len(vectors)), weights.ravel())
 
 
