@@ -12,12 +12,18 @@ _MASK_OFFSETS, _MIN_ONEDNN_ROWS = 2**16, 256
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`F.linear`. Large fp32 products on a CPU go to oneDNN, which on AMD's is twice as fast as torch's default."""
+    """`F.linear`. Large fp32 products on a CPU go to oneDNN where that is the quicker."""
     is_large = not torch.compiler.is_compiling() and x.dim() == 2 and x.shape[0] >= _MIN_ONEDNN_ROWS
     is_fp32_on_cpu = is_large and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not is_fp32_on_cpu or not torch.backends.mkldnn.is_available():
+    if not is_fp32_on_cpu or not _prefers_onednn():
         return F.linear(x, weight, bias)
     return F.linear(x.contiguous().to_mkldnn(), weight, bias).to_dense()
+
+
+@functools.cache
+def _prefers_onednn() -> bool:
+    """On AMD's processors it is twice as fast as MKL, which is torch's default. On Intel's it is the slower."""
+    return torch.backends.mkldnn.is_available() and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
 
 
 class Linear(nn.Linear):

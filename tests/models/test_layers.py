@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fieldcut.models import layers
 from fieldcut.models.field_layers import FieldDropout, FieldLinear
 from fieldcut.models.layers import BatchNorm, Dropout, Linear, Logit
 
@@ -20,7 +21,8 @@ def test_dropout_masks_are_unrelated_between_steps_and_between_neighbours():
     assert (pairs.corrcoef() - torch.eye(4)).abs().max() < 0.02
 
 
-def test_a_large_product_has_the_values_and_gradients_of_a_plain_one():
+def test_a_large_product_has_the_values_and_gradients_of_a_plain_one(monkeypatch):
+    monkeypatch.setattr(layers, "_prefers_onednn", torch.backends.mkldnn.is_available)
     layer, x = Linear(7, 5), torch.randn(300, 14, requires_grad=True)
     ours, plain = layer(x[:, ::2]), torch.nn.Linear.forward(layer, x[:, ::2])
     slopes = (torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]) for y in (ours, plain))
