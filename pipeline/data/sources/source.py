@@ -50,6 +50,11 @@ class Unit:
         first = self.start - sum(self.part.row_groups[: self.row_groups.start])
         return first + np.cumsum([0, *(part.rows for part in (self.part, *self.more))])[:-1]
 
+    def thinned(self, rows: int) -> "Unit":
+        """With only as many of its small files as hold about that many rows."""
+        more = evenly_spaced(self.more, max(2, -(-len(self.more) * rows // self.rows)))
+        return dataclasses.replace(self, more=tuple(more))
+
 
 @dataclass(frozen=True)
 class _SideTable:
@@ -142,7 +147,7 @@ class Source:
 
     def peek(self, columns: Sequence[str]) -> pa.Table:
         """A few thousand rows, from the start, the middle and the end."""
-        chunks = [next(self.read(unit, columns))[1] for unit in evenly_spaced(self.units, 3)]
+        chunks = [next(self.read(unit.thinned(_PEEK_ROWS), columns))[1] for unit in evenly_spaced(self.units, 3)]
         chunks = [rows.take(evenly_spaced(range(len(rows)), _PEEK_ROWS)) for rows in chunks]
         return pa.table({name: joined(name, [rows[name] for rows in chunks]) for name in columns})
 

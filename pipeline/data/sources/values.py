@@ -1,5 +1,6 @@
 """Read a column as ids or numbers, whatever Arrow type it arrives in."""
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -60,6 +61,11 @@ def family(kind: pa.DataType) -> str:
         return family(kind.value_type)
     if isinstance(kind, pa.BaseExtensionType):
         return family(kind.storage_type)
+    return _family_of_plain(kind)
+
+
+@functools.lru_cache(256)
+def _family_of_plain(kind: pa.DataType) -> str:
     found = (name for name, kinds in _FAMILIES.items() if any(getattr(pa.types, f"is_{k}")(kind) for k in kinds))
     return next(found, "other")
 

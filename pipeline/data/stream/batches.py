@@ -2,6 +2,7 @@
 
 import itertools
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,7 +66,7 @@ class Batch(Pipelineable):
 
 @dataclass
 class _Run:
-    """Neighbouring fields that are stored alike. The tensors have a row for each, to broadcast over [rows] or more."""
+    """Fields that are stored alike. The tensors have a row for each, to broadcast over [rows] or more."""
 
     names: list[str]
     kind: pa.DataType
@@ -75,6 +76,40 @@ class _Run:
     first_threshold: torch.Tensor | None
     salts: torch.Tensor
     capacity: int = 0
+
+    @property
+    def slots(self) -> int:
+        """The ids that a row has in each field, unless it is ragged."""
+        return 1 if self.kind == pa.int32() else 2
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """One ragged field, or all the neighbouring fields between two such, in as few runs as there are kinds of them.
+
+    If kinds alternate, `order` puts the runs' ids back in the order of the fields. It counts in pieces of an id a row.
+    """
+
+    runs: list[_Run]
+    order: torch.Tensor | None
+    # Each field's `slots`, on the host and as a column on the device.
+    slots: list[int]
+    lengths: torch.Tensor
+
+    @classmethod
+    def of(cls, names: list[str], runs: list[_Run], device: torch.device) -> "_Stretch":
+        places = {name: place for place, name in enumerate(names)}
+        wanted = [places[name] for run in runs for name in run.names for _ in range(run.slots)]
+        order = None if wanted == sorted(wanted) else torch.tensor(wanted, device=device).argsort(stable=True)
+        slots = np.bincount(wanted).tolist()
+        return cls(runs, order, slots, torch.tensor(slots, dtype=torch.int32, device=device)[:, None])
+
+    def joined(self, of_runs: Sequence[Any]) -> Any:
+        """The ids or the weights of the runs, each [steps, any], as one tensor."""
+        whole = _joined(of_runs)
+        if self.order is None or whole is None:
+            return whole
+        return whole.view(len(whole), len(self.order), -1).index_select(1, self.order).flatten(1)
 
 
 class Loader:
@@ -113,29 +148,31 @@ class Loader:
             )
         self._thresholds = torch.from_numpy(np.concatenate(thresholds).astype(np.int32)).to(lanes.device)
 
-        def alike(name: str) -> tuple[object, ...]:
-            kind = lanes.channels.types[FIELD + name]
-            return kind, schema.table_of[name].name in firsts, pa.types.is_large_list(kind) and name
+        def alike(name: str) -> tuple[pa.DataType, bool]:
+            return lanes.channels.types[FIELD + name], schema.table_of[name].name in firsts
 
         def column(values: list[int], dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.tensor(values, device=lanes.device).to(dtype)[:, None, None]
 
-        self._runs = []
-        for (kind, hides, _), group in itertools.groupby(schema.fields, alike):
-            names = list(group)
-            tables = [schema.table_of[name] for name in names]
-            self._runs.append(
-                _Run(
-                    names,
-                    kind,
-                    column([table.num_embeddings for table in tables]),
-                    column([table.unseen_id for table in tables]),
-                    any(table.shrunk for table in tables),
-                    column([firsts[table.name] for table in tables], torch.int64) if hides else None,
-                    # An odd multiplier per field turns one draw per row into a different one for each field.
-                    column([zlib.crc32(name.encode()) | 1 for name in names]),
-                )
+        def run_of(names: list[str]) -> _Run:
+            (kind, hides), tables = alike(names[0]), [schema.table_of[name] for name in names]
+            return _Run(
+                names,
+                kind,
+                column([table.num_embeddings for table in tables]),
+                column([table.unseen_id for table in tables]),
+                any(table.shrunk for table in tables),
+                column([firsts[table.name] for table in tables], torch.int64) if hides else None,
+                # An odd multiplier per field turns one draw per row into a different one for each field.
+                column([zlib.crc32(name.encode()) | 1 for name in names]),
             )
+
+        self._stretches = []
+        for _, group in itertools.groupby(schema.fields, lambda name: pa.types.is_large_list(alike(name)[0]) and name):
+            names, by_kind = list(group), defaultdict(list)
+            for name in names:
+                by_kind[alike(name)].append(name)
+            self._stretches.append(_Stretch.of(names, list(map(run_of, by_kind.values())), lanes.device))
 
     def batches(
         self, batch_size: int, seed: tuple[int, ...] = FIXED_ORDER, stop: int | None = None, skipped: int = 0
@@ -149,13 +186,9 @@ class Loader:
             keys = window.block.numbers[window.index]
             labels, weights = self._labels_and_weights(window)
             draws = (mix_keys(keys + salt) >> 16).int()
-            parts = [self._bags(run, window, draws) for run in self._runs]
-            sizes = tuple(
-                ids.shape[1] // len(run.names)
-                for run, (ids, _, _) in zip(self._runs, parts, strict=True)
-                for _ in run.names
-            )
-            ids, id_weights, lengths = (_joined(of_runs) for of_runs in zip(*parts, strict=True))
+            *parts, of_stretches = zip(*(self._stretch(own, window, draws) for own in self._stretches), strict=True)
+            ids, id_weights, lengths = map(_joined, parts)
+            sizes = tuple(itertools.chain.from_iterable(of_stretches))
             for step, rows in enumerate(window.rows):
                 own_weights = None if id_weights is None else id_weights[step]
                 yield Batch(
@@ -184,13 +217,21 @@ class Loader:
         values = window.block.values[slice(channels[0], channels[-1] + 1) if is_range else channels]
         return columns(values, window.index.flatten()).view(len(channels), *window.index.shape)
 
-    def _bags(
-        self, run: _Run, window: Window, draws: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
-        """The ids, their weights and the lengths of a run's fields, each [steps, any]."""
+    def _stretch(
+        self, stretch: _Stretch, window: Window, draws: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, list[int]]:
+        """The ids, their weights and the lengths of a stretch's fields, each [steps, any], and their sizes."""
+        first, (steps, rows) = stretch.runs[0], window.index.shape
+        if pa.types.is_large_list(first.kind):
+            bags = self._ragged(first, window, self._values(window, [FIELD + first.names[0]])[0], draws)
+            return *bags, [bags[0].shape[1]]
+        ids, weights = map(stretch.joined, zip(*(self._bags(run, window, draws) for run in stretch.runs), strict=True))
+        lengths = stretch.lengths.repeat(1, rows).flatten().expand(steps, -1)
+        return ids, weights, lengths, [slots * rows for slots in stretch.slots]
+
+    def _bags(self, run: _Run, window: Window, draws: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The ids of a run's fields and their weights, each [steps, any]."""
         values, weights = self._values(window, [FIELD + name for name in run.names]), None
-        if pa.types.is_large_list(run.kind):
-            return self._ragged(run, window, values[0], draws)
         if run.kind == pa.float32():
             positions = values.view(torch.float32)
             lower = positions.int().minimum(run.table_rows - 2)
@@ -200,9 +241,7 @@ class Loader:
             if self._weighted:
                 slots, weights = [ids.clamp(min=0) for ids in slots], [(ids >= 0).float() for ids in slots]
             slots[-1] = self._known(run, slots[-1], draws * run.salts if run.first_threshold is not None else draws)
-        steps, capacity = window.index.shape
-        lengths = values.new_full((1, len(run.names) * capacity), len(slots)).expand(steps, -1)
-        return _by_step(slots, torch.int64), _by_step(weights, torch.float32) if weights else None, lengths
+        return _by_step(slots, torch.int64), _by_step(weights, torch.float32) if weights else None
 
     def _ragged(
         self, run: _Run, window: Window, lengths: torch.Tensor, draws: torch.Tensor
