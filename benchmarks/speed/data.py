@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 WIDTH = 16
@@ -32,6 +33,12 @@ def write_splits(folder, rows, make):
     return [f"data.{split}={folder}/{split}.parquet" for split in ("train", "valid", "test")]
 
 
+def write_files(table, folder, files):
+    folder.mkdir()
+    for number, batch in enumerate(table.combine_chunks().to_batches(-(-len(table) // files))):
+        pq.write_table(pa.table(batch), folder / f"{number}.parquet", row_group_size=2**17)
+
+
 def write_ids(folder, rows, fields=39, files=1):
     """Ids that index the tables of `tables.json` as they are, so that every tool trains the same tables."""
     sizes = table_sizes(fields)
@@ -44,9 +51,7 @@ def write_ids(folder, rows, fields=39, files=1):
     if files > 1:
         whole = pq.read_table(path := folder / "train.parquet")
         path.unlink()
-        path.mkdir()
-        for number, batch in enumerate(whole.combine_chunks().to_batches(-(-rows // files))):
-            pq.write_table(pa.table(batch), path / f"{number}.parquet")
+        write_files(whole, path, files)
     tables = [
         {"name": f"f{number}", "num_embeddings": size, "embedding_dim": WIDTH} for number, size in enumerate(sizes)
     ]
@@ -68,3 +73,15 @@ def write_raw(folder, rows):
         return columns
 
     return write_splits(folder, rows, make)
+
+
+def write_mixed(path, rows, fields, files=1):
+    """Text, whole numbers and floats in turn, with nulls, in one folder that fieldcut has to split."""
+    ids, labels = draw(rows, table_sizes(fields, min(rows * 2, 500_000)), 7)
+    columns = {"label": labels}
+    for number, column in enumerate(ids):
+        values = pa.array(column, mask=column % 17 == 16)
+        forms = (pc.binary_join_element_wise("v", values.cast(pa.string()), "-"), values, pc.log1p(values))
+        columns[f"field_{number}"] = forms[number % 3]
+    write_files(pa.table(columns), path, files)
+    return path

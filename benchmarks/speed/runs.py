@@ -65,11 +65,11 @@ def reading(prepared, batch_size):
 
 
 def fieldcut(command, folder, *keys):
-    """The run, its folder, and its result if it has one."""
+    """The run, its folder, and its result if it has one. Its cache starts empty."""
     out = folder / uuid.uuid4().hex
     place = f"output={out}.parquet" if command in ("predict", "recommend") else f"out={out}"
     seconds, peak, _ = timed(
-        [sys.executable, "-m", "fieldcut.pipeline.commands.cli", command, *keys, place, f"cache={folder}/cache"]
+        [sys.executable, "-m", "fieldcut.pipeline.commands.cli", command, *keys, place, f"cache={out}.cache"]
     )
     result = json.loads((out / "result.json").read_text()) if (out / "result.json").exists() else {}
     test = result.get("test", {})

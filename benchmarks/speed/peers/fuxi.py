@@ -55,8 +55,8 @@ def network():
 def prepare():
     start_ray()
     splits = {f"{split}_data": str(folder / f"{split}.parquet") for split in ("train", "valid", "test")}
-    # Given ids all keep their rows. Raw values need five occurrences, as in fieldcut.
-    build_dataset(processor, **splits, data_format="parquet", min_categr_count=1 if "f0" in schema.names else 5)
+    # A value needs five occurrences, as in fieldcut.
+    build_dataset(processor, **splits, data_format="parquet", min_categr_count=5)
     return {}
 
 
