@@ -16,7 +16,7 @@ from fieldcut.pipeline.data.fields.encode import encode_field
 from fieldcut.pipeline.data.fields.schema import Field, Schema, Table
 from fieldcut.pipeline.data.fields.vocabulary import FIRST_ID, Vocabulary, plain_spelling
 from fieldcut.pipeline.data.sources.values import as_text, python_column
-from fieldcut.pipeline.serving import known_ids, scorer
+from fieldcut.pipeline.serving import known_ids, onnx_model, scorer
 from fieldcut.pipeline.serving.scorer import Scorer
 from tests.helpers import QUICK, scores_in, shell, write
 
@@ -200,6 +200,17 @@ def test_raw_onnx_stands_alone_and_gives_the_scores_of_predict(run, model, odd, 
     ).stdout
     expected = Scorer(model).score([row | {"tags": padded["tags"][:4], "taste": {"k1": 2.5}}])
     assert float(printed) == pytest.approx(expected[0], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_tables_too_large_for_one_file_lie_beside_both_forms(run, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_model, "_INLINE_BYTES", 0)
+    rows = write(tmp_path / "rows.parquet", rows_of(50, 2))
+    run("export", model_dir=model, input=rows, output=tmp_path / "export", formats="[onnx,onnx_raw]")
+    checks = json.loads((tmp_path / "export/export.json").read_text())["checks"]
+    for form in ("onnx", "onnx_raw"):
+        assert (tmp_path / "export" / form / "model.onnx.data").stat().st_size > 0
+        assert checks[form]["largest_gap"] < 1e-5
 
 
 def test_a_hashed_field_is_refused_by_name(run, clicks, tmp_path):
