@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchx.schedulers.local_scheduler import CWDImageProvider, LocalScheduler, ReplicaParam
-from torchx.specs import AppStatus
+from torchx.specs import AppDef, AppStatus
 
 from fieldcut.configs.jobs import JOB_VARIABLE, PARENT_VARIABLE
 
@@ -27,6 +27,11 @@ class LocalCudaScheduler(LocalScheduler):
             for number in (signal.SIGINT, signal.SIGTERM):
                 # Leaving the runner stops the job. TorchX's own handler does so too, but with a traceback.
                 signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+    def auto_set_CUDA_VISIBLE_DEVICES(self, role_params: Any, app: AppDef, cfg: Any) -> None:
+        # TorchX warns that replicas may share a GPU even where there is only one replica.
+        if cfg.get("auto_set_cuda_visible_devices") or sum(role.num_replicas for role in app.roles) > 1:
+            super().auto_set_CUDA_VISIBLE_DEVICES(role_params, app, cfg)
 
     def _get_replica_output_handles(self, replica_params: ReplicaParam) -> tuple[None, None, None]:
         return None, None, None

@@ -48,7 +48,8 @@ def test_train_and_predict_components_take_awkward_paths(clicks, tmp_path):
 
 @pytest.mark.parametrize("mistake", ["budget.field=3", "data.label=nope", slow("data.path=nowhere.parquet")])
 def test_a_failure_gives_one_message_and_a_non_zero_exit(clicks, tmp_path, mistake):
-    keys = [f"data.path={clicks}", "workers=2", "device=cpu", f"out={tmp_path}", mistake]
+    keys = [f"data.path={clicks}", f"out={tmp_path}", mistake]
+    keys += [] if mistake.startswith("budget") else ["workers=2", "device=cpu"]
     done = shell(*TORCHX, "torchx_components/autofield.py", *keys, check=False)
     (message,) = [line for line in done.stderr.splitlines() if not line.startswith("torchx ")]
     assert done.returncode and message.startswith("fieldcut: ")
