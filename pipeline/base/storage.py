@@ -19,6 +19,7 @@ from pyarrow import fs
 from fieldcut import FieldcutError, redact
 
 FORMAT_VERSION = 1
+_YAML_STYLE: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "default_flow_style": None, "width": 120}
 # The name of a file that a killed `writing` left.
 PARTIAL = r"\.[^/]*\.[0-9a-f]{32}\.partial"
 # An object store moves a file by one copy request, and S3 refuses those above 5 GiB. Larger files are sent in parts.
@@ -168,13 +169,14 @@ def save_document(location: Location, content: dict[str, Any]) -> None:
     if not location.name.endswith(".yaml"):
         text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
     else:
-        text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
+        text = yaml.dump(content, Dumper=yaml.CSafeDumper, **_YAML_STYLE)
     location.write_bytes(text.encode())
 
 
 def load_document(location: Location) -> dict[str, Any]:
     try:
-        content = (json.loads if location.name.endswith(".json") else yaml.safe_load)(location.read_bytes())
+        data = location.read_bytes()
+        content = json.loads(data) if location.name.endswith(".json") else yaml.load(data, yaml.CSafeLoader)
     except FileNotFoundError:
         raise FieldcutError(f"{location} does not exist. Check the path.") from None
     except (ValueError, yaml.YAMLError) as error:

@@ -24,6 +24,8 @@ _PARTS = {"Y": r"\d{4}", "y": r"\d\d", "m": "(0?[1-9]|1[0-2])", "d": r"(0?[1-9]|
 _CLEAR = ("%Y/%m/%d", "%Y-%m-%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y")
 # Only a day past the 12th tells these apart.
 _EITHER = ("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d/%m/%y", "%m/%d/%y")
+# How all of these begin, and ISO 8601 too.
+_WRITTEN_START = r"^(\d+[-/. ]|[A-Za-z]+ \d)"
 _MONTH_DAY, _HOUR = r"(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3])"
 _NUMERIC = {
     "%Y%m%d": rf"^(19\d\d|20\d\d|9999){_MONTH_DAY}$",
@@ -51,9 +53,11 @@ def time_format(name: str, values: Column, declared: bool = False) -> str | None
     if kind != "string" and not (kind == "number" and may_be_numbers):
         return STANDARD if kind == "time" else None
     text = raw.without_gaps(raw.as_text(values)).drop_null()
+    # The first few values rule out most columns, and most forms.
+    if not may_be_numbers and not matches(text[:64], _WRITTEN_START).any():
+        return None
 
     def fitting(*forms: str) -> list[str]:
-        # The first few values rule out most columns.
         found = {
             form: matches(text, _PATTERNS[form]).mean() for form in forms if matches(text[:64], _PATTERNS[form]).any()
         }
