@@ -70,13 +70,13 @@ class RequestEncoder:
         ids, weights = self._matrix(columns, rows)
         used = ids != NO_ID
         # TorchRec wants a row's two ids side by side.
-        order = np.flatnonzero(np.stack(used, axis=2))
+        order = used.transpose(1, 2, 0).ravel().nonzero()[0]
         order = (order >> 1) + (order & 1) * ids[0].size
-        parts = [(ids.take(order), weights.take(order), np.add(*used, dtype=np.int32).ravel())]
+        parts = [(ids.take(order), weights.take(order), np.add(used[0], used[1], dtype=np.int32).ravel())]
         for name in self._lists:
             bags = Bags.of(_encoded(name, self._schema, columns), 0)
             parts.append((bags.ids, bags.weights, np.diff(bags.offsets).astype(np.int32)))
-        values, weights, lengths = (np.concatenate(each) for each in zip(*parts, strict=True))
+        values, weights, lengths = map(np.concatenate, zip(*parts, strict=True)) if self._lists else parts[0]
         return KeyedJaggedTensor(
             self._singles + self._lists,
             torch.from_numpy(values).to(self._device),
@@ -94,7 +94,7 @@ class RequestEncoder:
             values, places = np.array([columns[name] for name in numbers], np.float64), self._places_of(numbers)
             positions[places] = own = knot_positions(values, [self._scales[name] for name in numbers])
             ids[0, places] = own.round()
-        categories = [name for name in self._categories if not isinstance(columns[name], pa.ChunkedArray)]
+        categories = [name for name in self._categories if type(columns[name]) is not pa.ChunkedArray]
         looked_up = categories + [name for name in numbers if name in self._ids]
         try:
             ids[1, self._places_of(looked_up)] = self._look_up(looked_up, columns, rows)

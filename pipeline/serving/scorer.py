@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from fieldcut import FieldcutError, Problems
 from fieldcut.configs.checks import closest, suggest
@@ -67,7 +68,8 @@ class Scorer:
         if 0 < len(rows) <= _REQUEST_ROWS and self.network.world.size == 1:
             is_table = isinstance(rows, pa.Table)
             columns = request_columns(self._table(rows), self.schema) if is_table else self._columns_of(rows)
-            scores = self.network.predict(self._requests(columns, len(rows)), len(rows)).cpu().numpy()
+            with torch.inference_mode():
+                scores = self.network.predict(self._requests(columns, len(rows)), len(rows)).cpu().numpy()
         else:
             batches = self.batches(self.encode(without_views(self._table(rows))), len(rows))
             scores = np.concatenate([np.empty((0, len(self.labels))), *map(self.score_batch, batches)])
