@@ -131,7 +131,7 @@ def test_the_studies_share_their_trainings(run, tmp_path, capsys):
     keys = [
         f"data.path={path}",
         f"every_model=[{','.join(SMALL_SEQUENCE)},train.epochs=1]",
-        "models=[manas]",
+        "models=[manas model.clauses=learned]",
         "lengths=[1,3]",
     ]
     studies = run("study", "study=overall,sampling,convergence,history", *keys, out=tmp_path / "run")["studies"]
