@@ -19,7 +19,7 @@ from fieldcut.pipeline.data.sources.values import Array, python_column, without_
 from fieldcut.pipeline.serving.known_ids import PENDING, KnownIds
 
 _NUMBER_TYPES = frozenset[type]((float, int, type(None)))
-_EXACT_TYPES = frozenset((pa.string(), pa.large_string(), pa.string_view(), pa.null()))
+_EXACT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 Columns = Mapping[str, Any]
 
 
