@@ -32,7 +32,7 @@ class KnownIds(dict[Any, int]):
         self._exact_below = 2**53 if schema.fields[name].knots is not None else 2**64
 
     def __missing__(self, value: Any) -> int:
-        text = value if type(value) is str else self._text(value)
+        text = self._text(value)
         if text is None or text in self._nulls:
             return self[None] if value != value else PENDING
         found = self._loaded.get(text, NULL_ID)
@@ -46,7 +46,7 @@ class KnownIds(dict[Any, int]):
 
     def settle(self, values: Sequence[Any]) -> list[int]:
         """The rows of values that gave `PENDING`."""
-        texts = [value if type(value) is str else self._text(value) for value in values]
+        texts = list(map(self._text, values))
         found = self._vocabulary.plain_ids(texts) if self._vocabulary and self._nulls.isdisjoint(texts) else None
         if found is not None:
             return list(map(self._remember, values, (found + self._table.knots).tolist()))
@@ -58,7 +58,9 @@ class KnownIds(dict[Any, int]):
         return list(map(self._remember, values, rows.tolist()))
 
     def _text(self, value: Any) -> str | None:
-        """A whole number as text, if a float would not lose its digits."""
+        """Text as it stands, or a whole number as text if a float would not lose its digits."""
+        if type(value) is str:
+            return value
         if type(value) is float and value.is_integer() and abs(value) < 2**53:
             return str(int(value))
         return str(value) if type(value) is int and abs(value) < self._exact_below else None

@@ -103,12 +103,15 @@ class Vocabulary:
         return ids + FIRST_ID
 
     def plain_ids(self, texts: Sequence[str | None]) -> Array | None:
-        """The same as `ids`, and much quicker for a few texts. It is None unless all have a `plain_spelling`."""
-        if not all(spellings := [text and plain_spelling(text) for text in texts]):
-            return None
+        """The same as `ids`, and much quicker for a few texts.
+
+        It is None if some text is not there as it stands, and has no `plain_spelling`.
+        """
         found = self._exact.find(pa.array(texts, pa.large_string()))
-        if found.min(initial=0) < 0:
-            found = np.where(found < 0, self._find_loose(pa.array(spellings, pa.large_string())), found)
+        if missing := np.flatnonzero(found < 0).tolist():
+            if not all(spellings := [(text := texts[place]) and plain_spelling(text) for place in missing]):
+                return None
+            found[missing] = self._find_loose(pa.array(spellings, pa.large_string()))
         return np.where(found < 0, UNSEEN_ID, found + FIRST_ID)
 
     def by_text(self, size: int) -> dict[str, int]:
