@@ -1,12 +1,11 @@
 """The same jobs through the command line, TorchX and Python, from raw rows and an empty cache."""
 
 import sys
-import uuid
 from functools import cache
 from pathlib import Path
 
 from benchmarks.speed.data import write_mixed
-from benchmarks.speed.runs import Run, fieldcut, timed
+from benchmarks.speed.runs import Run, fieldcut, fresh_place, timed
 from benchmarks.speed.table import ByInterface
 
 # Rows, fields and files.
@@ -35,15 +34,17 @@ def interfaces(work):
 def _job(work, shape, command, *keys):
     path = _rows(work, shape)
     typed, out, _ = fieldcut(command, work, f"data.path={path}", *keys)
-    launched = _torchx(command.replace("select", "autofield"), f"data.path={path}", *keys, *_fresh(work, "out"))
-    called = _python(_JOB, command, path, *keys, *_fresh(work, "out"))
+    launched = _torchx(
+        command.replace("select", "autofield"), f"data.path={path}", *keys, *fresh_place(command, work)[1]
+    )
+    called = _python(_JOB, command, path, *keys, *fresh_place(command, work)[1])
     return ByInterface(_title(command, shape), (typed, launched, called)), out
 
 
 def _predict(work, shape, model):
     keys = f"model_dir={model}", f"input={_rows(work, shape)}"
     typed = fieldcut("predict", work, *keys)[0]
-    launched = _torchx("predict", *keys, *_fresh(work, "output", ".parquet"))
+    launched = _torchx("predict", *keys, *fresh_place("predict", work)[1])
     called = _python(_SCORING, model, _rows(work, shape), work / "scores.parquet")
     return ByInterface(_title("predict", shape), (typed, launched, called))
 
@@ -56,11 +57,6 @@ def _rows(work, shape):
 def _title(command, shape):
     rows, fields, files = shape
     return f"`{command}`: {rows:,} rows, {fields} fields" + f", {files} files" * (files > 1)
-
-
-def _fresh(work, key, suffix=""):
-    place = work / uuid.uuid4().hex
-    return f"{key}={place}{suffix}", f"cache={place}.cache"
 
 
 def _torchx(component, *keys):

@@ -64,13 +64,17 @@ def reading(prepared, batch_size):
     ]
 
 
-def fieldcut(command, folder, *keys):
-    """The run, its folder, and its result if it has one. Its cache starts empty."""
+def fresh_place(command, folder):
+    """A new run folder, and the keys that give a command its output and an empty cache there."""
     out = folder / uuid.uuid4().hex
     place = f"output={out}.parquet" if command in ("predict", "recommend") else f"out={out}"
-    seconds, peak, _ = timed(
-        [sys.executable, "-m", "fieldcut.pipeline.commands.cli", command, *keys, place, f"cache={out}.cache"]
-    )
+    return out, (place, f"cache={out}.cache")
+
+
+def fieldcut(command, folder, *keys):
+    """The run, its folder, and its result if it has one."""
+    out, place = fresh_place(command, folder)
+    seconds, peak, _ = timed([sys.executable, "-m", "fieldcut.pipeline.commands.cli", command, *keys, *place])
     result = json.loads((out / "result.json").read_text()) if (out / "result.json").exists() else {}
     test = result.get("test", {})
     quality = test["full"]["ndcg@10"] if "full" in test else test.get("auc")
